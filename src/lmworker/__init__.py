@@ -1,0 +1,39 @@
+"""A job-queue worker for language models. These names are the public Python interface."""
+
+from lmworker.client.asynchronous import AsyncClient, AsyncJob
+from lmworker.client.blocking import Client, Job
+from lmworker.errors import (
+    ConfigError,
+    Conflict,
+    ContextLength,
+    EngineError,
+    Error,
+    Expired,
+    InvalidRequest,
+    ModelChanged,
+    NotFound,
+    QueueFull,
+    TooLarge,
+    Unavailable,
+    Unsupported,
+    WaitTimeout,
+    WorkerLost,
+)
+from lmworker.events import ChunkEvent, DoneEvent, ErrorEvent, Event, ResumeEvent, StartEvent
+from lmworker.requests import Message
+from lmworker.results import (
+    Capabilities,
+    DetokenizeResult,
+    GenerateResult,
+    RenderResult,
+    Timings,
+    TokenizeResult,
+)
+
+__all__ = [
+    "AsyncClient", "AsyncJob", "Capabilities", "ChunkEvent", "Client", "ConfigError", "Conflict",
+    "ContextLength", "DetokenizeResult", "DoneEvent", "EngineError", "Error", "ErrorEvent", "Event",
+    "Expired", "GenerateResult", "InvalidRequest", "Job", "Message", "ModelChanged", "NotFound",
+    "QueueFull", "RenderResult", "ResumeEvent", "StartEvent", "Timings", "TokenizeResult",
+    "TooLarge", "Unavailable", "Unsupported", "WaitTimeout", "WorkerLost",
+]  # fmt: skip

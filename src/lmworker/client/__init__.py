@@ -1,0 +1,1 @@
+"""The Python clients: all that a web backend needs."""

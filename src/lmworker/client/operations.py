@@ -1,0 +1,68 @@
+"""What each method of the clients does, written once for both."""
+
+import uuid
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from lmworker import requests, results
+from lmworker.events import ChunkEvent, ErrorEvent, Event
+from lmworker.journal import calls, reader
+from lmworker.journal.jobs import Jobs
+from lmworker.journal.record import read_outcome
+from lmworker.journal.steps import Op
+from lmworker.validation import validate
+
+Result = TypeVar("Result", bound=results.Reply)
+
+TEXT_TIMEOUT = 60.0
+_DAY = 86400.0
+_FIELDS: dict[str, type[Any]] = {
+    "render": requests.RenderFields,
+    "tokenize": requests.TokenizeFields,
+    "detokenize": requests.DetokenizeFields,
+    "capabilities": requests.NoFields,
+}
+
+
+def generate(jobs: Jobs, given: Mapping[str, Any]) -> Op[str]:
+    """Enqueue a job, and return its id."""
+    fields = dict(given)
+    chosen = {name: fields.pop(name, None) for name in requests.EnqueueOptions.__annotations__}
+    options = validate(requests.EnqueueOptions, chosen, jobs.settings)
+    request = validate(requests.GenerateFields, fields, jobs.settings)
+    job_id = options.get("job_id") or str(uuid.uuid4())
+    yield from jobs.enqueue(job_id, request, options.get("priority", 0), options.get("expires", _DAY))
+    return job_id
+
+
+def find(jobs: Jobs, job_id: str, wait: float) -> Op[str]:
+    """Make sure that a job exists, and return its id."""
+    validate(requests.EnqueueOptions, {"job_id": job_id or ""}, jobs.settings)
+    yield from reader.await_record(jobs, job_id, wait)
+    return job_id
+
+
+def call(
+    jobs: Jobs, method: str, given: Mapping[str, Any], kind: type[Result], timeout: float
+) -> Op[Result]:
+    """Run a text task."""
+    request = validate(_FIELDS[method], given, jobs.settings)
+    reply = yield from calls.call(jobs.settings, f"lmworker.{method}", request, timeout)
+    return kind.model_validate(reply)
+
+
+def result(jobs: Jobs, job_id: str, timeout: float | None) -> Op[results.GenerateResult]:
+    """Wait for a job's result."""
+    return read_outcome((yield from reader.await_outcome(jobs, job_id, timeout)))
+
+
+def status(jobs: Jobs, job_id: str) -> Op[results.JobStatus]:
+    """How a job stands."""
+    return (yield from jobs.look(job_id)).record.status
+
+
+def text_of(event: Event) -> str:
+    """What an event adds to a stream of text. A failure is raised."""
+    if isinstance(event, ErrorEvent):
+        raise event.exception()
+    return event.text if isinstance(event, ChunkEvent) else ""

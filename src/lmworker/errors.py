@@ -1,0 +1,111 @@
+"""Every failure that a caller can meet, each with the code that events and Celery carry."""
+
+from typing import ClassVar
+
+
+class Error(Exception):
+    """The root of lmworker's errors. Its text is `<code>: <message>`."""
+
+    code: str = "error"
+    _by_code: ClassVar[dict[str, type["Error"]]] = {}
+
+    def __init__(self, message: str) -> None:
+        # Celery and pickle rebuild an error from its text, which has the code already.
+        self.message = message.removeprefix(f"{self.code}: ")
+        super().__init__(f"{self.code}: {self.message}")
+
+    def __init_subclass__(cls) -> None:
+        cls._by_code.setdefault(cls.code, cls)
+
+    @staticmethod
+    def from_code(code: str, message: str) -> "Error":
+        """The error for a code. A code from a later release gives a plain `Error`."""
+        if code in Error._by_code:
+            return Error._by_code[code](message)
+        error = Error(message)
+        error.code, error.args = code, (f"{code}: {message}",)
+        return error
+
+
+class InvalidRequest(Error):
+    """A field is unknown, missing or wrong."""
+
+    code = "invalid_request"
+
+
+class ContextLength(Error):
+    """The prompt leaves no room for an answer."""
+
+    code = "context_length"
+
+
+class Unsupported(Error):
+    """The worker's engine or template cannot honour a field."""
+
+    code = "unsupported"
+
+
+class TooLarge(Error):
+    """The request is past a configured limit."""
+
+    code = "too_large"
+
+
+class Expired(Error):
+    """No worker started the job in time."""
+
+    code = "expired"
+
+
+class WorkerLost(Error):
+    """The job kept losing its worker, or none came to take it over."""
+
+    code = "worker_lost"
+
+
+class ModelChanged(Error):
+    """No worker with the model that began the answer came to finish it."""
+
+    code = "model_changed"
+
+
+class EngineError(Error):
+    """The model failed on this job."""
+
+    code = "engine_error"
+
+
+class Conflict(Error):
+    """The job id belongs to another request."""
+
+    code = "conflict"
+
+
+class QueueFull(Error):
+    """The queue is at `max_queue_length`."""
+
+    code = "queue_full"
+
+
+class NotFound(Error):
+    """No such job, or its retention has passed."""
+
+    code = "not_found"
+
+
+class Unavailable(Error):
+    """Redis is out of reach or out of memory, or has lost part of the job."""
+
+    code = "unavailable"
+
+
+class WaitTimeout(Error, TimeoutError):
+    """The caller's own wait ran out. The job goes on."""
+
+    code = "timeout"
+
+
+class ConfigError(Error):
+    """A setting is wrong, or names a model or device that cannot be had."""
+
+    code = "invalid_config"

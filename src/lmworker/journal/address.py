@@ -1,0 +1,80 @@
+"""A Redis URL, read once for redis-py and for Celery, which spell some of them differently."""
+
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+from redis.connection import parse_url
+
+from lmworker.errors import ConfigError
+
+_SOCKET_SCHEMES = ("unix", "socket", "redis+socket")
+_FORMS = "redis://HOST:PORT/DB, rediss://..., unix:///PATH or sentinel://..."
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where Redis is. Printing one never shows a password."""
+
+    place: str
+    url: str = field(repr=False)
+    """The URL as redis-py reads it. With Sentinel, only its database and login count."""
+    sentinels: tuple[tuple[str, int], ...] = ()
+    master_name: str = ""
+    sentinel_password: str | None = field(default=None, repr=False)
+
+    def __str__(self) -> str:
+        return self.place
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The URL's parts, as redis-py's connection arguments."""
+        return dict(parse_url(self.url))
+
+    @classmethod
+    def parse(cls, url: str) -> "Address":
+        """Read a URL in redis-py's spelling or in Celery's."""
+        scheme, _, rest = url.partition("://")
+        scheme = scheme.lower()
+        if "cluster" in scheme and rest:
+            raise ConfigError("redis_url: Redis Cluster is not supported; use Redis or Sentinel")
+        try:
+            if scheme == "sentinel":
+                return cls._of_sentinels(url)
+            if scheme in _SOCKET_SCHEMES:
+                plain = "unix://" + rest.replace("virtual_host=", "db=")
+                return cls(f"unix://{parse_url(plain)['path']}", plain)
+            return cls._of_server(url)
+        except (ValueError, KeyError):
+            # The library's own message can quote a password that has a stray delimiter.
+            raise ConfigError(
+                f"redis_url: should look like {_FORMS}, with any password percent-encoded"
+            ) from None
+
+    @classmethod
+    def _of_server(cls, url: str) -> "Address":
+        parts = urlsplit(url)
+        if parts.scheme not in ("redis", "rediss") or parts.fragment or "@" in parts.query:
+            raise ValueError
+        query = dict(parse_qsl(parts.query))
+        if "ssl_cert_reqs" in query:
+            query["ssl_cert_reqs"] = query["ssl_cert_reqs"].lower().removeprefix("cert_")
+        database = int(parts.path.strip("/") or query.get("db", 0))
+        place = f"{parts.scheme}://{parts.hostname or 'localhost'}:{parts.port or 6379}/{database}"
+        return cls(place, parts._replace(query=urlencode(query)).geturl())
+
+    @classmethod
+    def _of_sentinels(cls, url: str) -> "Address":
+        nodes = [urlsplit(node) for node in url.split(";")]
+        query = {name: value for node in nodes for name, value in parse_qsl(node.query)}
+        if "master_name" not in query:
+            raise ConfigError("redis_url: a sentinel URL needs ?master_name=NAME")
+        database = int(next((node.path.strip("/") for node in nodes if node.path.strip("/")), 0))
+        hosts = tuple((node.hostname or "localhost", node.port or 26379) for node in nodes)
+        return cls(
+            place=";".join(f"sentinel://{host}:{port}" for host, port in hosts),
+            url=f"redis://{nodes[0].netloc}/{database}",
+            sentinels=hosts,
+            master_name=query["master_name"],
+            sentinel_password=query.get("sentinel_password"),
+        )

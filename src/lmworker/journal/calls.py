@@ -1,0 +1,45 @@
+"""A text task as a call: send it, and wait for the reply."""
+
+import uuid
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from pydantic import BaseModel
+
+from lmworker.errors import Error, QueueFull
+from lmworker.journal import message
+from lmworker.journal.queue import Queue
+from lmworker.journal.reader import Deadline
+from lmworker.journal.record import unwrap, wrap
+from lmworker.journal.steps import Command, Op, Script, Wait
+from lmworker.settings import ClientSettings
+
+_REPLY_KEPT_MS = 120_000
+_CLOCK_SLACK = timedelta(minutes=5)
+
+
+def call(
+    settings: ClientSettings, task: str, kwargs: Mapping[str, Any], timeout: float
+) -> Op[Any]:
+    """Run a task on the queue's text lane. Nothing of it stays in Redis afterwards."""
+    lane, task_id = Queue(settings.queue).text_lane.name, uuid.uuid4().hex
+    deadline = Deadline(timeout, f"a worker on the queue {settings.queue}; is one running?")
+    expires = datetime.now(UTC) + timedelta(seconds=min(timeout, 1e9)) + _CLOCK_SLACK
+    headers = {message.REPLY: True, "ignore_result": True, "expires": expires.isoformat()}
+    sent = message.compose(task, task_id, lane, kwargs, headers)
+    if (yield Command(["LPUSH", lane, sent])) > settings.max_queue_length:
+        yield Command(["LREM", lane, 1, sent])
+        raise QueueFull(f"{lane} has {settings.max_queue_length} tasks waiting (max_queue_length)")
+    key = f"{settings.key_prefix}:reply:{task_id}"
+    while not (found := (yield Wait(key, 0, deadline.next_wait()))):
+        if deadline.passed:
+            yield Command(["LREM", lane, 1, sent])
+            deadline.check()
+    yield Command(["DEL", key])
+    return unwrap(found[0][1])
+
+
+def reply(task_id: str, outcome: BaseModel | Error) -> Op[None]:
+    """Answer a `call`."""
+    yield Script("reply", [task_id, wrap(outcome), _REPLY_KEPT_MS])

@@ -1,0 +1,93 @@
+"""How a job ends: its last event, its outcome and Celery's state, all from one cause."""
+
+import json
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from lmworker.errors import Error, Expired
+from lmworker.events import DoneEvent, ErrorEvent
+from lmworker.journal.record import Cause, Record, wrap
+from lmworker.plan import Plan
+from lmworker.results import FinishReason, GenerateResult, JobStatus, Timings
+
+
+@dataclass
+class Answer:
+    """What a job's chunks join to."""
+
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What the journal writes, in one step, to end a job."""
+
+    event: str
+    status: JobStatus
+    outcome: str
+    celery_state: str
+
+    @property
+    def arguments(self) -> list[str]:
+        """The arguments of the scripts' `finish`."""
+        return [self.status, self.outcome, self.celery_state]
+
+
+def conclude(record: Record, plan: Plan | None, answer: Answer, cause: Cause) -> Ending:
+    """The ending that follows event `record.seq`."""
+    place: dict[str, Any] = {"job_id": record.id, "seq": record.seq + 1}
+    if isinstance(cause, Error):
+        event = ErrorEvent(**place, code=cause.code, message=cause.message)
+        state = (
+            _revoked(record.id, str(cause))
+            if isinstance(cause, Expired)
+            else _raised(record.id, "FAILURE", "lmworker.errors", type(cause).__name__, str(cause))
+        )
+        return Ending(event.model_dump_json(), "failed", wrap(cause), state)
+
+    result = _result(record, plan, answer, cause)
+    done = DoneEvent(**place, **result.model_dump(include=set(DoneEvent.model_fields)))
+    if cause == "cancelled":
+        return Ending(done.model_dump_json(), cause, wrap(result), _revoked(record.id, cause))
+    state = celery_state(record.id, "SUCCESS", result.model_dump())
+    return Ending(done.model_dump_json(), "done", wrap(result), state)
+
+
+def celery_state(task_id: str, status: str, result: Any) -> str:
+    """A task's entry in Celery's Redis result backend."""
+    done = None if status == "STARTED" else datetime.now(UTC).isoformat()
+    entry = {"task_id": task_id, "status": status, "result": result, "date_done": done}
+    return json.dumps({**entry, "traceback": None, "children": []}, separators=(",", ":"))
+
+
+def _revoked(task_id: str, reason: str) -> str:
+    return _raised(task_id, "REVOKED", "celery.exceptions", "TaskRevokedError", reason)
+
+
+def _raised(task_id: str, status: str, module: str, kind: str, text: str) -> str:
+    error = {"exc_module": module, "exc_type": kind, "exc_message": [text]}
+    return celery_state(task_id, status, error)
+
+
+def _result(
+    record: Record, plan: Plan | None, answer: Answer, reason: FinishReason
+) -> GenerateResult:
+    started = record.started or record.now
+    return GenerateResult(
+        text=answer.text,
+        token_ids=answer.token_ids,
+        finish_reason=reason,
+        prompt_tokens=len(plan.prompt_ids) if plan else 0,
+        generation_tokens=len(answer.token_ids),
+        cached_tokens=record.cached_tokens,
+        seed=plan.sampling.seed if plan else None,
+        model=plan.model if plan else None,
+        timings=Timings(
+            queue_seconds=(started - record.created) / 1000,
+            first_token_seconds=record.first_token and (record.first_token - started) / 1000,
+            total_seconds=(record.now - started) / 1000,
+        ),
+        metadata=plan.metadata if plan else json.loads(record.request or "{}").get("metadata"),
+    )

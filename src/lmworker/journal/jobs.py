@@ -1,0 +1,161 @@
+"""What anyone may do to a job without holding it: enqueue, look, cancel, settle, forget."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from lmworker.errors import Conflict, NotFound, QueueFull, Unavailable
+from lmworker.events import ChunkEvent, parse_event
+from lmworker.journal import message
+from lmworker.journal.ending import Answer, conclude
+from lmworker.journal.queue import Queue
+from lmworker.journal.record import Cause, Record
+from lmworker.journal.steps import Command, Op, Script, entries, milliseconds
+from lmworker.plan import Plan
+from lmworker.requests import GenerateFields
+from lmworker.settings import ClientSettings
+from lmworker.validation import digest
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """A job's record without its large fields, with how its stream stood."""
+
+    record: Record
+    events_kept: int
+    event: str
+    """The text of the event that was asked for, or nothing if it is gone."""
+
+
+class Jobs:
+    """The jobs under one key prefix."""
+
+    def __init__(self, settings: ClientSettings) -> None:
+        self.settings = settings
+        self.queue = Queue(settings.queue)
+
+    def key(self, job_id: str, part: str) -> str:
+        """The key of a job's `record` or `events`."""
+        return f"{self.settings.key_prefix}:job:{job_id}:{part}"
+
+    def retentions(self, retention: int | None = None) -> list[int]:
+        """Milliseconds to keep the events and the result."""
+        defaults = (self.settings.event_retention, self.settings.result_retention)
+        return [milliseconds(retention or default) for default in defaults]
+
+    def enqueue(
+        self, job_id: str, request: GenerateFields, priority: int, expires: float
+    ) -> Op[None]:
+        """Record a job and queue it, unless that has been done already."""
+        queue, limit = self.queue, self.settings.max_queue_length
+        headers = {message.TICKET: True}
+        ticket = message.compose(message.GENERATE, job_id, queue.name, {}, headers, priority)
+        verdict = yield Script(
+            "enqueue",
+            [
+                *(job_id, digest(request), json.dumps(request), message.id_mark(job_id)),
+                *(queue.name, queue.list_for(priority), ticket, milliseconds(expires)),
+                *self.retentions(request.get("retention")),
+                *(limit, len(queue.lists), *queue.lists),
+            ],
+        )
+        if verdict == "conflict":
+            raise Conflict(f"job_id: {job_id} belongs to another request")
+        if verdict == "full":
+            raise QueueFull(f"{queue.name} has {limit} jobs waiting (max_queue_length)")
+
+    def look(self, job_id: str, seq: int = 0) -> Op[Sighting]:
+        """How a job stands. One that is overdue is ended first, so that nobody waits for ever."""
+        while True:
+            sighting = yield from self._inspect(job_id, seq)
+            cause = sighting.record.cause_not_to_wait()
+            if cause is None:
+                return sighting
+            yield from self.settle(sighting.record, cause)
+
+    def outcome(self, job_id: str) -> Op[str]:
+        """An ended job's result or error, as JSON."""
+        outcome: str | None = yield Command(["HGET", self.key(job_id, "record"), "outcome"])
+        if outcome is None:
+            raise _not_found(job_id)
+        return outcome
+
+    def answer(self, record: Record) -> Op[Answer]:
+        """What the events up to `record.seq` join to."""
+        if not record.seq:
+            return Answer()
+        key = self.key(record.id, "events")
+        found = entries((yield Command(["XRANGE", key, "-", f"{record.seq}-0"])))
+        if len(found) != record.seq:
+            raise journal_damaged(record.id)
+        events = [parse_event(text) for _, text in found]
+        chunks = [event for event in events if isinstance(event, ChunkEvent)]
+        text = "".join(chunk.text for chunk in chunks)
+        return Answer(text, [token for chunk in chunks for token in chunk.token_ids])
+
+    def settle(self, record: Record, cause: Cause) -> Op[bool]:
+        """End a job that nobody holds. False if it has changed since `record` was read."""
+        request, planned = yield Command(["HMGET", self.key(record.id, "record"), "request", "plan"])
+        try:
+            answer = yield from self.answer(record)
+        except Unavailable as damage:
+            answer, cause = Answer(), damage
+        plan = Plan.model_validate_json(planned) if planned else None
+        ending = conclude(record.model_copy(update={"request": request}), plan, answer, cause)
+        done = yield Script("settle", [record.id, record.seq, ending.event, *ending.arguments])
+        return bool(done)
+
+    def cancel(self, job_id: str, *, even_unseen: bool = False) -> Op[bool]:
+        """Cancel a job; false if it had ended. `even_unseen` covers one that has no record yet."""
+        verdict = yield Script("cancel", [job_id, *(self.retentions() if even_unseen else ())])
+        if verdict == "unknown":
+            raise _not_found(job_id)
+        if verdict == "unheld":
+            yield from self.look(job_id)
+        return bool(verdict != "ended")
+
+    def cancel_each(self, job_ids: Iterable[str]) -> Op[int]:
+        """Cancel jobs that may have no record yet, and count those that had not ended."""
+        count = 0
+        for job_id in job_ids:
+            count += yield from self.cancel(job_id, even_unseen=True)
+        return count
+
+    def cancel_all(self) -> Op[int]:
+        """Cancel every waiting and running job of the queue."""
+        found = yield from self.queue.jobs(self.settings.key_prefix)
+        return (yield from self.cancel_each(headers["id"] for headers in found))
+
+    def cancel_stamped(self, stamps: dict[str, Any]) -> Op[int]:
+        """Cancel the queue's jobs that carry any of these stamps, and those still to come."""
+        marks = message.stamp_marks(stamps)
+        yield Script("mark", [milliseconds(self.settings.result_retention), *marks])
+        found = yield from self.queue.jobs(self.settings.key_prefix)
+        stamped = (headers["id"] for headers in found if marks & message.marks_of(headers))
+        return (yield from self.cancel_each(stamped))
+
+    def forget(self, job_id: str) -> Op[None]:
+        """Erase a job's request, events and result. If it is running, it stops."""
+        yield Script("forget", [job_id, message.id_mark(job_id)])
+
+    def _inspect(self, job_id: str, seq: int) -> Op[Sighting]:
+        now, fields, events_kept, event = yield Script("inspect", [job_id, seq])
+        record = Record.from_reply(job_id, now, fields)
+        if record is None:
+            raise _not_found(job_id)
+        return Sighting(record, events_kept, event)
+
+
+def journal_damaged(job_id: str) -> Unavailable:
+    """The error for a journal that no longer holds what was written to it."""
+    return Unavailable(
+        f"Redis has lost events of job {job_id}; check its persistence and eviction policy"
+    )
+
+
+def _not_found(job_id: str) -> NotFound:
+    return NotFound(
+        f"job {job_id} is unknown: it never started, was forgotten, is past its retention, "
+        "or Redis has lost it"
+    )

@@ -1,0 +1,23 @@
+-- Write a job's record and queue its ticket, both or neither.
+local id, digest, request, mark = argument(), argument(), argument(), argument()
+local queue, list, ticket = argument(), argument(), argument()
+local expires, keep_events, keep_result = argument(), argument(), argument()
+local max_length = tonumber(argument())
+local lists = arguments(argument())
+
+if load(id) then
+  local known = redis.call('HGET', record_key(id), 'digest')
+  return (not known or known == digest) and 'ok' or 'conflict'
+end
+
+local length = 0
+for _, name in ipairs(lists) do length = length + redis.call('LLEN', name) end
+if length >= max_length then return 'full' end
+
+local job = create(id, keep_events, keep_result)
+redis.call('DEL', mark_key(mark), state_key(id))
+redis.call('HSET', record_key(id), 'digest', digest, 'request', request, 'queue', queue,
+  'list', list, 'ticket', ticket, 'expires', whole(now + expires))
+overdue_at(job, now + expires)
+redis.call('LPUSH', list, ticket)
+return 'ok'

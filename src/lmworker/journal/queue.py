@@ -1,0 +1,76 @@
+"""A Celery queue in Redis, consumed so that no crash can lose a message.
+
+kombu pops a message and only then notes it as unacknowledged, so a worker that dies in
+between, or that was frozen with a BRPOP pending, takes the message with it. Here one script
+does both. The lists are kombu's own, so any Celery client can fill them.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from lmworker.journal.message import generate_headers
+from lmworker.journal.steps import Command, Op, Script, milliseconds
+
+_PAGE = 200
+
+
+@dataclass(frozen=True)
+class Queue:
+    """A queue's four priority lists, and the messages that workers have taken from them."""
+
+    name: str
+
+    @property
+    def text_lane(self) -> "Queue":
+        """The queue for the tasks that need no forward pass."""
+        return Queue(f"{self.name}.text")
+
+    @property
+    def lists(self) -> list[str]:
+        """The lists, most urgent first."""
+        return [self.list_for(priority) for priority in (0, 3, 6, 9)]
+
+    def list_for(self, priority: int) -> str:
+        """The list in which kombu keeps a priority."""
+        step = priority // 3 * 3
+        return f"{self.name}\x06\x16{step}" if step else self.name
+
+    def take(self, tag: str, lease: float) -> Op[tuple[int, str] | None]:
+        """Redis's time and the next message, now held under `tag`; None if there is none."""
+        reply = yield Script("take", [self.name, tag, milliseconds(lease), *self.lists])
+        return (int(reply[0]), reply[1]) if reply else None
+
+    def await_message(self, seconds: float) -> Op[None]:
+        """Return once the first list has a message. Moving its end onto itself takes nothing."""
+        yield Command(["BLMOVE", self.name, self.name, "RIGHT", "RIGHT", seconds])
+
+    def keep(self, tags: Iterable[str], lease: float, sweep: bool) -> Op[None]:
+        """Renew taken messages and, with `sweep`, requeue everyone's lapsed ones at the front."""
+        yield Script("keep", [self.name, milliseconds(lease), int(sweep), *tags])
+
+    def acknowledge(self, tag: str) -> Op[None]:
+        """Delete a taken message."""
+        yield Script("let_go", [self.name, tag, 0, ""])
+
+    def put_off(self, tag: str, seconds: float) -> Op[None]:
+        """Leave a taken message for a sweep to requeue."""
+        yield Script("let_go", [self.name, tag, milliseconds(seconds), ""])
+
+    def give_back(self, tag: str, to: "Queue") -> Op[None]:
+        """Put a taken message at the front of a queue."""
+        yield Script("let_go", [self.name, tag, 0, to.name])
+
+    def jobs(self, key_prefix: str) -> Op[list[dict[str, Any]]]:
+        """The headers of every generate job that is waiting or taken."""
+        found: list[dict[str, Any] | None] = []
+        # Messages move from a list's start to its end and then to the taken set. Reading in
+        # that order can meet one twice, but cannot miss it.
+        for name in self.lists:
+            start = 0
+            while page := (yield Command(["LRANGE", name, start, start + _PAGE - 1])):
+                found += map(generate_headers, page)
+                start += _PAGE
+        taken = yield Command(["HVALS", f"{key_prefix}:queue:{self.name}:taken"])
+        found += map(generate_headers, taken)
+        return list({headers["id"]: headers for headers in found if headers}.values())

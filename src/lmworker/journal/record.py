@@ -1,0 +1,115 @@
+"""A job's record: the Redis hash that holds the truth about it."""
+
+import json
+from typing import Any
+
+from pydantic import BaseModel
+
+from lmworker.errors import Error, Expired, ModelChanged, Unsupported, WorkerLost
+from lmworker.results import FinishReason, GenerateResult, JobStatus
+
+FORMAT = 1
+
+Cause = FinishReason | Error
+"""Why a job ends."""
+
+
+class Record(BaseModel):
+    """A record as it was at `now`. Times are milliseconds on Redis's clock."""
+
+    id: str
+    now: int
+    v: int
+    status: JobStatus
+    seq: int
+    created: int
+    overdue: int = 0
+    """When to stop expecting a worker."""
+    expires: int | None = None
+    cancel: bool = False
+    request: str | None = None
+    """The request as JSON, if our client sent it. A stock client's is in its message."""
+
+    owner: str | None = None
+    """The fence: unique to one claim, and checked by every write."""
+    lease: int = 0
+    attempt: int = 0
+    losses: int = 0
+    solo_losses: int = 0
+    mismatch: int | None = None
+    """When a worker with another model first turned the job down."""
+
+    plan: str | None = None
+    started: int | None = None
+    deadline: int | None = None
+    first_token: int | None = None
+    cached_tokens: int = 0
+    outcome: str | None = None
+
+    @classmethod
+    def from_reply(cls, job_id: str, now: str, flat: list[str]) -> "Record | None":
+        """The record in a script's reply of names and values, or None if there is none."""
+        if not flat:
+            return None
+        fields = dict(zip(flat[::2], flat[1::2], strict=True))
+        if int(fields["v"]) > FORMAT:
+            raise Unsupported(f"job {job_id} was written by a later release of lmworker")
+        return cls.model_validate({**fields, "id": job_id, "now": now})
+
+    @property
+    def ended(self) -> bool:
+        """Whether the last event has been written."""
+        return self.status not in ("queued", "running")
+
+    @property
+    def held(self) -> bool:
+        """Whether a worker has a live lease."""
+        return self.owner is not None and self.lease > self.now
+
+    def cause_not_to_run(self) -> Cause | None:
+        """Why the job must end now, even if a worker is ready for it."""
+        if self.cancel:
+            return "cancelled"
+        if self.started is None and self.expires is not None and self.now > self.expires:
+            return Expired("expires: no worker started the job in time")
+        if self.deadline is not None and self.now > self.deadline:
+            return "timeout"
+        return None
+
+    def cause_not_to_wait(self) -> Cause | None:
+        """Why a job that no worker holds should end now."""
+        if self.ended or self.held:
+            return None
+        if (cause := self.cause_not_to_run()) or self.now <= self.overdue:
+            return cause
+        if self.mismatch is not None:
+            return model_changed()
+        return WorkerLost("the job lost its worker, and none took it over (takeover_wait)")
+
+
+def model_changed() -> ModelChanged:
+    """The error for an answer that only other models have offered to finish."""
+    return ModelChanged(
+        "the queue's workers now have other weights or another tokenizer than the one "
+        "that began this answer (model_wait)"
+    )
+
+
+def read_outcome(outcome: str) -> GenerateResult:
+    """An ended job's result, or raise its error."""
+    return GenerateResult.model_validate(unwrap(outcome))
+
+
+def wrap(outcome: BaseModel | Error) -> str:
+    """A result or an error as JSON."""
+    if isinstance(outcome, Error):
+        return json.dumps({"error": {"code": outcome.code, "message": outcome.message}})
+    return f'{{"result":{outcome.model_dump_json()}}}'
+
+
+def unwrap(outcome: str) -> Any:
+    """The result that `wrap` wrote, or raise its error."""
+    fields = json.loads(outcome)
+    if "error" in fields:
+        raise Error.from_code(fields["error"]["code"], fields["error"]["message"])
+    return fields["result"]

@@ -1,0 +1,67 @@
+"""What an operation can ask of a link to Redis."""
+
+import functools
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any, TypeAlias, TypeVar
+
+T = TypeVar("T")
+Argument = str | int | float
+Entries = list[tuple[int, str]]
+"""Stream entries, each as its seq and its JSON text."""
+
+
+@dataclass(frozen=True)
+class Command:
+    """One Redis command."""
+
+    arguments: Sequence[Argument]
+
+
+@dataclass(frozen=True)
+class Script:
+    """One of the scripts in lua/. Each is safe to repeat, since a reply can be lost."""
+
+    name: str
+    arguments: Sequence[Argument]
+
+
+@dataclass(frozen=True)
+class Wait:
+    """The entries of a stream after a seq, waiting a while if there are none yet."""
+
+    key: str
+    after: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Sleep:
+    """A pause."""
+
+    seconds: float
+
+
+Step = Command | Script | Wait | Sleep
+Op: TypeAlias = Generator[Step, Any, T]
+
+READ_COUNT = 512
+"""The most entries that one `Wait` returns."""
+
+
+def entries(reply: list[tuple[str, dict[str, str]]]) -> Entries:
+    """The entries in redis-py's reply for one stream."""
+    return [(int(entry_id.partition("-")[0]), fields["event"]) for entry_id, fields in reply]
+
+
+def milliseconds(seconds: float) -> int:
+    """A span for Redis, where 0 would mean for ever."""
+    return max(1, round(seconds * 1000))
+
+
+@functools.cache
+def source(script: str) -> str:
+    """A script's text, after the functions that all of them share."""
+    folder = resources.files(__package__) / "lua"
+    return "".join((folder / f"{name}.lua").read_text("utf-8") for name in ("shared", script))

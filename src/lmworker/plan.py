@@ -1,0 +1,43 @@
+"""A request with nothing left to decide.
+
+It is journalled at the first start, because templates print the date and defaults change:
+a worker that takes the job over must run the very same one.
+"""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Sampling(BaseModel):
+    """How each token is chosen. The defaults are the neutral values."""
+
+    model_config = ConfigDict(frozen=True)
+
+    seed: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    no_repeat_ngram_size: int = 0
+    logit_bias: dict[int, float] = {}
+
+
+class Plan(BaseModel):
+    """Everything that shapes an answer."""
+
+    model_config = ConfigDict(frozen=True)
+
+    model: str
+    prompt_ids: list[int]
+    sampling: Sampling
+    max_tokens: int
+    end_ids: frozenset[int] = frozenset()
+    stop: list[str] = []
+    primer: str = ""
+    skip_special_tokens: bool = True
+    cache_salt: str = ""
+    metadata: Any = None

@@ -1,0 +1,161 @@
+"""The fields of each task, declared once: validation, typing and CLI flags follow from these."""
+
+from typing import Annotated, Any, Literal, Required
+
+from pydantic import ConfigDict, Discriminator, Field, Tag, with_config
+from typing_extensions import TypedDict
+
+_strict = with_config(ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True))
+
+# Choosing the branch first gives one error for a wrong value, not one for each branch.
+_by_shape = Discriminator(lambda value: "<list>" if isinstance(value, list) else "<text>")
+
+_Text = Annotated[str, Tag("<text>")]
+_Filled = Annotated[str, Field(min_length=1)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Seconds = Annotated[float, Field(gt=0, le=1e9)]
+_Bias = Annotated[float, Field(ge=-1e4, le=1e4)]
+_TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
+TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]
+
+
+@_strict
+class Part(TypedDict, total=False):
+    """One piece of a message's content."""
+
+    type: Required[str]
+    text: str
+    image_url: Any
+
+
+@_strict
+class Message(TypedDict, total=False):
+    """A chat message, in OpenAI's shape."""
+
+    role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
+    content: Annotated[_Text | Annotated[list[Part], Tag("<list>")], _by_shape] | None
+    name: str | None
+    tool_calls: list[dict[str, Any]] | None
+    tool_call_id: str | None
+
+
+@_strict
+class ChatFields(TypedDict, total=False):
+    """What shapes a prompt."""
+
+    messages: Annotated[list[Message], Field(min_length=1)]
+    primer: str
+    """The start of the answer, which the model continues."""
+    tools: list[dict[str, Any]]
+    reasoning_effort: str
+    template_kwargs: dict[str, Any]
+
+
+@_strict
+class SamplingFields(TypedDict, total=False):
+    """How tokens are chosen, and when to stop."""
+
+    max_tokens: Annotated[int, Field(ge=1)] | None
+    """The most tokens to generate (256); null fills the context."""
+    temperature: Annotated[float, Field(ge=0, le=1000)]
+    """Randomness; 0 is greedy."""
+    top_p: Annotated[float, Field(gt=0, le=1)]
+    """Keep the likeliest tokens that together reach this probability."""
+    top_k: Annotated[int, Field(ge=0)]
+    """Keep this many of the likeliest tokens; 0 keeps all."""
+    min_p: Annotated[float, Field(ge=0, le=1)]
+    """Drop tokens less likely than this share of the likeliest."""
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)]
+    """Scale down tokens of the prompt and the answer; 1 is off."""
+    presence_penalty: _Penalty
+    """Subtracted once from each token already in the answer."""
+    frequency_penalty: _Penalty
+    """Subtracted for each time that a token is in the answer."""
+    no_repeat_ngram_size: Annotated[int, Field(ge=0, le=256)]
+    """Never repeat a run of this many tokens; 0 is off."""
+    logit_bias: dict[Annotated[int | _TokenKey, Field(union_mode="left_to_right")], _Bias]
+    """Added to the logits, by token id."""
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)]
+    """Makes sampling repeatable."""
+    stop: Annotated[
+        Annotated[_Filled, Tag("<text>")] | Annotated[list[_Filled], Tag("<list>")], _by_shape
+    ]
+    """Text that ends the answer and is left out of it."""
+    stop_token_ids: TokenIds
+    """Tokens that end the answer."""
+    ignore_eos: bool
+    """Go on past the model's end token."""
+    add_special_tokens: bool
+    """Let the tokenizer add its BOS to a text prompt (true)."""
+    skip_special_tokens: bool
+    """Leave special tokens out of the text (true)."""
+
+
+@_strict
+class GenerateFields(ChatFields, SamplingFields, total=False):
+    """The arguments of `lmworker.generate`."""
+
+    prompt: Annotated[_Text | Annotated[TokenIds, Tag("<list>")], _by_shape]
+    timeout: _Seconds
+    """Seconds from the job's first start until it finishes with `timeout`."""
+    retention: Annotated[int, Field(ge=1, le=10**9)]
+    """Seconds to keep the events and the result after the job ends."""
+    metadata: Any
+    """Any JSON, echoed in the result."""
+    logprobs: Annotated[int, Field(ge=0)]
+    json_schema: dict[str, Any]
+    regex: str
+    choices: list[str]
+    grammar: str
+    tool_choice: str | dict[str, Any]
+    images: list[str]
+    max_image_size: Annotated[int, Field(ge=1)]
+    cache: str
+    cache_trim_tokens: Annotated[int, Field(ge=0)]
+    cache_salt: str
+
+
+@_strict
+class RenderFields(ChatFields, total=False):
+    """The arguments of `lmworker.render`."""
+
+    add_generation_prompt: bool
+    """End with the opening of the assistant's turn."""
+
+
+@_strict
+class TokenizeFields(RenderFields, total=False):
+    """The arguments of `lmworker.tokenize`."""
+
+    text: str
+    add_special_tokens: bool
+    """Let the tokenizer add its BOS to `text` (true)."""
+
+
+@_strict
+class DetokenizeFields(TypedDict, total=False):
+    """The arguments of `lmworker.detokenize`."""
+
+    token_ids: Required[TokenIds]
+    skip_special_tokens: bool
+
+
+@_strict
+class NoFields(TypedDict):
+    """The arguments of `lmworker.capabilities`."""
+
+
+@_strict
+class EnqueueOptions(TypedDict, total=False):
+    """How the client queues a job. These are not part of the request."""
+
+    job_id: Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,128}$")]
+    """The same id and request again is the same job."""
+    priority: Annotated[int, Field(ge=0, le=9)]
+    """0 is first and 9 is last."""
+    expires: _Seconds
+    """The longest wait for a first start, in seconds (a day)."""
+
+
+class EnqueueFields(GenerateFields, EnqueueOptions, total=False):
+    """The keyword arguments of `Client.generate`."""

@@ -1,0 +1,181 @@
+"""Settings, each from a flag, else `LMWORKER_<NAME>`, else a TOML file."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from lmworker.errors import ConfigError
+
+ENV_PREFIX = "LMWORKER_"
+
+_Count = Annotated[int, Field(ge=1, le=10**12)]
+_Seconds = Annotated[float, Field(ge=0, le=1e9)]
+_Retention = Annotated[int, Field(ge=1, le=10**9)]
+_Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._:/-]{1,200}$")]
+_DTYPE_ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+
+
+class ClientSettings(BaseModel):
+    """What clients and workers share."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, str_strip_whitespace=True
+    )
+
+    redis_url: str = Field(default="redis://localhost:6379/0", repr=False)
+    """Where Redis is: a redis, rediss, unix or sentinel URL."""
+    queue: _Name = "lmworker"
+    """The queue, which serves one model."""
+    key_prefix: _Name = "lmworker"
+    """The start of every key and channel name."""
+    redis_wait: _Seconds = 60
+    """Seconds that a client waits for a Redis that has gone away."""
+    event_retention: _Retention = 3600
+    """Seconds to keep a job's events after it ends."""
+    result_retention: _Retention = 86400
+    """Seconds to keep a job's result after it ends."""
+    max_queue_length: _Count = 100_000
+    """The most waiting jobs that a client will add to."""
+    max_request_bytes: _Count = 16 * 2**20
+    """The largest request, as UTF-8 JSON."""
+    max_messages: _Count = 10_000
+    """The most messages in a request."""
+    max_stop_strings: _Count = 64
+    """The most stop strings in a request."""
+    max_stop_length: _Count = 1024
+    """The most characters in a stop string."""
+    max_nesting: Annotated[int, Field(ge=5, le=128)] = 64
+    """The deepest nesting of lists and objects in a request."""
+
+    @classmethod
+    def load(cls, given: Mapping[str, Any], config: Path | None = None) -> Self:
+        """Settings from `given`, where None means not given, the environment and a file."""
+        config = config or _config_from_environment()
+        shared = {**(_read_toml(config) if config else {}), **_read_environment()}
+        values = {name: value for name, value in shared.items() if name in cls.model_fields}
+        for name, value in given.items():
+            if name not in cls.model_fields:
+                raise ConfigError(_unknown(name, cls))
+            if value is not None:
+                values[name] = value
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            name, cause = fault["loc"][0], fault["msg"].removeprefix("Value error, ")
+            shown = "" if name == "redis_url" else f" (got {fault['input']!r})"
+            raise ConfigError(f"{name}: {cause}{shown}") from None
+
+
+class Settings(ClientSettings):
+    """A worker's settings."""
+
+    model: Annotated[str, Field(min_length=1)] = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    """A Hugging Face model id, or a folder."""
+    revision: str | None = None
+    """The branch, tag or commit of a hub model."""
+    device: str = "auto"
+    """auto (CUDA, then MPS, then CPU), cpu, cuda, cuda:N or mps."""
+    dtype: Literal["auto", "float16", "bfloat16", "float32"] = "auto"
+    """auto, float16 (fp16), bfloat16 (bf16) or float32 (fp32)."""
+    engine: Literal["auto", "torch"] = "auto"
+    """What runs the model: auto or torch."""
+    chat_template: Path | None = None
+    """A Jinja file to use in place of the model's chat template."""
+    trust_remote_code: bool = False
+    """Run the Python code that a model ships."""
+    max_jobs: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """The most jobs at once (16 on a CPU, 64 on a GPU)."""
+    max_context: Annotated[int, Field(ge=2)] | None = None
+    """The most tokens of prompt and answer together (the model's own limit)."""
+    kv_cache_tokens: Annotated[int, Field(ge=16)] | None = None
+    """The size of the KV pool in tokens (sized from free memory)."""
+    step_tokens: _Count | None = None
+    """The most prompt tokens in one engine step (256 on a CPU, 2048 on a GPU)."""
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """CPU threads for the model (one for each core)."""
+    name: str | None = None
+    """The worker's name in events and in Celery (lmworker-PID@HOST)."""
+    lease: Annotated[float, Field(ge=1, le=3600)] = 5
+    """Seconds of silence after which a worker's jobs go to another."""
+    grace: _Seconds = 20
+    """Seconds that a stopping worker goes on before it hands its jobs over."""
+    takeover_wait: _Seconds = 3600
+    """Seconds that a started job waits for a new worker before it is overdue."""
+    model_wait: _Seconds = 120
+    """Seconds that a started job waits for a worker with its model, once another has come."""
+    max_solo_losses: _Count = 2
+    """How many workers a job may lose while it runs alone."""
+    step_timeout: Annotated[float, Field(ge=1, le=1e9)] = 300
+    """Seconds after which one engine step counts as stuck."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """debug, info, warning or error."""
+
+    @field_validator("device", "dtype", "engine", "log_level", mode="before")
+    @classmethod
+    def _any_letter_case(cls, value: Any) -> Any:
+        word = str(value).strip().lower()
+        return _DTYPE_ALIASES.get(word, word)
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, value: str) -> str:
+        if value in ("auto", "cpu", "cuda", "mps") or (
+            value.startswith("cuda:") and value[5:].isdecimal()
+        ):
+            return value
+        raise ValueError("should be auto, cpu, cuda, cuda:N or mps")
+
+    def as_environment(self) -> dict[str, str]:
+        """The variables that give a child process these settings."""
+        chosen = self.model_dump(exclude_unset=True, exclude_none=True)
+        return {ENV_PREFIX + name.upper(): str(value) for name, value in chosen.items()}
+
+
+def read_text(path: Path) -> str:
+    """A text file that a user saved, with or without a byte-order mark."""
+    try:
+        return path.expanduser().read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _config_from_environment() -> Path | None:
+    path = os.environ.get(ENV_PREFIX + "CONFIG")
+    return Path(path) if path else None
+
+
+def _read_environment() -> dict[str, str]:
+    # An empty variable is an unset one: Compose passes `${NAME:-}` that way.
+    found = {name: os.environ.get(ENV_PREFIX + name.upper()) for name in Settings.model_fields}
+    return {name: value for name, value in found.items() if value}
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if isinstance(value, dict):
+            raise ConfigError(f"{path}: settings go at the top level, not under [{key}]")
+        if name not in Settings.model_fields:
+            raise ConfigError(f"{path}: {_unknown(key, Settings)}")
+        if name in values:
+            raise ConfigError(f"{path}: {name} is set twice")
+        values[name] = value
+    return values
+
+
+def _unknown(name: str, kind: type[ClientSettings]) -> str:
+    close = difflib.get_close_matches(name.lower(), kind.model_fields, n=1)
+    return f"unknown setting {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")

@@ -1,0 +1,135 @@
+"""The checks that need no model. The client runs them to fail early, and the worker always."""
+
+import difflib
+import functools
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any, TypeVar, cast
+
+from pydantic import TypeAdapter, ValidationError
+
+from lmworker.errors import InvalidRequest, TooLarge
+from lmworker.requests import GenerateFields, RenderFields, TokenizeFields
+from lmworker.settings import ClientSettings
+
+Fields = TypeVar("Fields", bound=Mapping[str, Any])
+
+# A request has exactly one of its task's inputs.
+_INPUTS: dict[type, tuple[str, ...]] = {
+    GenerateFields: ("prompt", "messages"),
+    RenderFields: ("messages",),
+    TokenizeFields: ("text", "messages"),
+}
+_NEED_MESSAGES = ("tools", "reasoning_effort", "template_kwargs", "add_generation_prompt")
+
+
+def validate(kind: type[Fields], given: Mapping[str, Any], limits: ClientSettings) -> Fields:
+    """`given` as plain JSON values of the right types, or an error that names the field."""
+    fields = {}
+    room = limits.max_request_bytes
+    for name, value in given.items():
+        if name not in kind.__annotations__:
+            close = difflib.get_close_matches(name[:64], kind.__annotations__, n=1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise InvalidRequest(f"{name[:64]!a}: unknown field{hint}")
+        # None means left out, except that a null max_tokens fills the context.
+        if value is not None or name == "max_tokens":
+            encoded = _encode(name, value, limits)
+            room -= len(encoded)
+            if room < 0:
+                raise TooLarge(
+                    f"{name}: the request is larger than {limits.max_request_bytes} bytes "
+                    "(max_request_bytes)"
+                )
+            fields[name] = json.loads(encoded)
+    _check_counts(fields, limits)
+    try:
+        checked = _adapter(kind).validate_python(fields)
+    except ValidationError as error:
+        raise InvalidRequest(_describe(error)) from None
+    _check_inputs(checked, _INPUTS.get(kind, ()))
+    return cast(Fields, checked)
+
+
+def digest(request: Mapping[str, Any]) -> str:
+    """A hash that tells a second send of a request from another request under the same id."""
+    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:32]
+
+
+@functools.cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def _encode(name: str, value: Any, limits: ClientSettings) -> bytes:
+    try:
+        encoded = json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except UnicodeEncodeError:
+        raise InvalidRequest(f"{name}: not valid Unicode (it has a lone surrogate)") from None
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"{name}: not JSON ({error})") from None
+    except RecursionError:
+        encoded = None
+    if encoded is None or (
+        len(encoded) <= limits.max_request_bytes and _deeper_than(limits.max_nesting, value)
+    ):
+        raise TooLarge(f"{name}: nested deeper than {limits.max_nesting} levels (max_nesting)")
+    return encoded
+
+
+def _deeper_than(limit: int, value: Any) -> bool:
+    level = [value]
+    for _ in range(limit + 1):
+        nested = [item for item in level if isinstance(item, dict | list | tuple)]
+        if not nested:
+            return False
+        level = [v for item in nested for v in (item.values() if isinstance(item, dict) else item)]
+    return True
+
+
+def _check_counts(fields: Mapping[str, Any], limits: ClientSettings) -> None:
+    for name, setting in (("messages", "max_messages"), ("stop", "max_stop_strings")):
+        value, limit = fields.get(name), getattr(limits, setting)
+        if isinstance(value, list) and len(value) > limit:
+            raise TooLarge(f"{name}: {len(value)} items, and the limit is {limit} ({setting})")
+    stop = fields.get("stop")
+    for text in stop if isinstance(stop, list) else [stop]:
+        if isinstance(text, str) and len(text) > limits.max_stop_length:
+            raise TooLarge(
+                f"stop: longer than {limits.max_stop_length} characters (max_stop_length)"
+            )
+
+
+def _check_inputs(fields: Mapping[str, Any], inputs: tuple[str, ...]) -> None:
+    if not inputs:
+        return
+    present = [name for name in inputs if name in fields]
+    if not present:
+        raise InvalidRequest(f"{' or '.join(inputs)}: required")
+    if len(present) > 1:
+        raise InvalidRequest(f"{' and '.join(inputs)}: give one, not both")
+    if "messages" not in fields:
+        for name in _NEED_MESSAGES:
+            if fields.get(name):
+                raise InvalidRequest(f"{name}: applies to messages, not to {present[0]}")
+    for index, message in enumerate(fields.get("messages", ())):
+        content = message.get("content")
+        if content is None and not message.get("tool_calls"):
+            raise InvalidRequest(f"messages[{index}].content: required")
+        for place, part in enumerate(content if isinstance(content, list) else ()):
+            if part["type"] == "text" and "text" not in part:
+                raise InvalidRequest(f"messages[{index}].content[{place}].text: required")
+
+
+def _describe(error: ValidationError) -> str:
+    fault = error.errors()[0]
+    if "[key]" in fault["loc"]:
+        return f"{fault['loc'][0]}: each key should be a token id"
+    path = "".join(
+        f"[{step}]" if isinstance(step, int) else f".{step[:64]}"
+        for step in fault["loc"]
+        if step not in ("<text>", "<list>")
+    )
+    cause = {"extra_forbidden": "unknown field", "missing": "required"}.get(fault["type"])
+    return f"{path[1:]}: {cause or fault['msg'].removeprefix('Input ')}"
