@@ -96,7 +96,11 @@ class Settings(ClientSettings):
     kv_cache_tokens: Annotated[int, Field(ge=16)] | None = None
     """The size of the KV pool in tokens (sized from free memory)."""
     step_tokens: _Count | None = None
-    """The most prompt tokens in one engine step (256 on a CPU, 2048 on a GPU)."""
+    """The most prompt tokens in a step beside running streams (64 on a CPU, 2048 on a GPU)."""
+    prefix_cache: bool = True
+    """Reuse the keys and values of a prompt's start that an earlier job computed."""
+    chunk_rate: _Count = 250
+    """Chunks a second from the whole worker, past which tokens share chunks."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """CPU threads for the model (one for each core)."""
     name: str | None = None

@@ -1,0 +1,1 @@
+"""Text in, text out. Nothing here knows of Celery or Redis."""

@@ -1,0 +1,32 @@
+"""What the runtime asks of an engine."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from lmworker.runtime.generation import Generation
+
+
+class Engine(Protocol):
+    """Adds tokens to each generation, after any that it has already, until it is over."""
+
+    capacity: int
+    """How many jobs to run at once."""
+    context_length: int
+    features: dict[str, bool]
+
+    @property
+    def saturated(self) -> bool:
+        """A job is waiting for memory, so another would only wait too."""
+
+    def submit(self, generation: Generation) -> None:
+        """Start on a generation. Any thread may call this."""
+
+    def run(self, on_step: Callable[[], None]) -> None:
+        """Work on this thread until `stop`.
+
+        A fault of one job ends that job. This raises only if the device is past use, and then
+        leaves the jobs as they were, for another worker.
+        """
+
+    def stop(self) -> None:
+        """Make `run` return after the step in progress."""

@@ -1,0 +1,133 @@
+"""Attention over the paged pool in plain torch, which stock models reach through a hook."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.functional import scaled_dot_product_attention
+
+from lmworker.runtime.engines.batched.pages import PAGE
+from lmworker.runtime.engines.batched.sequence import Span
+
+# What these arguments ask for would silently be left out.
+_NOT_COMPUTED = ("softcap", "s_aux", "sinks", "position_bias", "alibi", "indices")
+
+
+class Unpackable(Exception):
+    """Packing several jobs into one forward pass would change this model's results."""
+
+
+class Pool:
+    """Each layer's keys and values, as [slots, heads, width]. A slot is a place in a page."""
+
+    def __init__(self, pages: int) -> None:
+        self.slots = pages * PAGE
+        self.layers: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.windows: set[int | None] = set()
+
+    def layer(
+        self, index: int, key: torch.Tensor, value: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """A layer's tensors, shaped on first use after the ones that the model passes."""
+        if index == len(self.layers):
+            keys, values = (new.new_empty(self.slots, *new.shape[1:]) for new in (key, value))
+            self.layers.append((keys, values))
+        return self.layers[index]
+
+
+class _Group(NamedTuple):
+    """Spans that one call of SDPA serves."""
+
+    rows: torch.Tensor  # [spans, queries]: places in the packed row
+    slots: torch.Tensor  # [spans, keys]
+    visible: torch.Tensor  # [spans, 1, queries, keys]
+
+
+class PackedStep:
+    """One forward pass, whose single row holds many spans end to end."""
+
+    def __init__(self, spans: list[Span], pool: Pool, device: torch.device) -> None:
+        self._spans, self._pool, self._device = spans, pool, device
+        self.offsets = [0, *itertools.accumulate(len(span.ids) for span in spans)]
+        self._slots = [_slots(span) for span in spans]
+        new = [slots[span.start :] for span, slots in zip(spans, self._slots, strict=True)]
+        self._new_slots = self._tensor(np.concatenate(new))
+        self._groups: dict[int | None, list[_Group]] = {}
+        self.layers_run = 0
+
+    def attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        scale: float | None,
+        window: int | None,
+    ) -> torch.Tensor:
+        """The next layer's attention. Tensors are [tokens, heads, width]."""
+        keys, values = self._pool.layer(self.layers_run, key, value)
+        self.layers_run += 1
+        keys[self._new_slots], values[self._new_slots] = key, value
+        if window not in self._groups:
+            self._groups[window] = self._plan(window)
+            self._pool.windows.add(window)
+        output = query.new_empty(*query.shape[:2], value.shape[2])
+        for rows, slots, visible in self._groups[window]:
+            q, k, v = _gather(query, rows), _gather(keys, slots), _gather(values, slots)
+            attended = scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+            output[rows] = attended.transpose(1, 2)
+        return output
+
+    def _plan(self, window: int | None) -> list[_Group]:
+        """Group spans of like length, so that padding at most doubles the work."""
+        alike: dict[tuple[int, int], list[int]] = {}
+        for index, span in enumerate(self._spans):
+            seen = min(span.end, window or span.end)
+            alike.setdefault((len(span.ids), max(seen, 64).bit_length()), []).append(index)
+        return [self._group(members, window) for members in alike.values()]
+
+    def _group(self, members: list[int], window: int | None) -> _Group:
+        steps = np.arange(len(self._spans[members[0]].ids))
+        starts = np.array([self._spans[index].start for index in members])
+        firsts = np.maximum(starts - window + 1, 0) if window else np.zeros_like(starts)
+        positions = firsts[:, None] + np.arange((starts - firsts).max() + len(steps))
+        # Padding repeats the span's own last slot. Any other could hold NaN, which no mask hides.
+        slots = [self._slots[i].take(row, mode="clip") for i, row in zip(members, positions, strict=True)]
+        ages = (starts[:, None] + steps)[:, None, :, None] - positions[:, None, None, :]
+        visible = (ages >= 0) & (ages < window) if window else ages >= 0
+        rows = np.array([self.offsets[index] for index in members])[:, None] + steps
+        return _Group(self._tensor(rows), self._tensor(np.stack(slots)), self._tensor(visible))
+
+    def _tensor(self, values: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(values).to(self._device)
+
+
+def attention_hook(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    packed_step: PackedStep,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    """transformers' attention interface. Tensors arrive as [1, heads, tokens, width]."""
+    if asked := [name for name in _NOT_COMPUTED if others.get(name) is not None]:
+        raise Unpackable(f"its attention uses {asked[0]}")
+    if attention_mask is not None or not getattr(module, "is_causal", True):
+        raise Unpackable("its attention has a mask of its own")
+    q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    return packed_step.attend(q, k, v, scaling, sliding_window)[None], None
+
+
+def _slots(span: Span) -> NDArray[np.int64]:
+    pages = np.array(span.sequence.pages, np.int64)
+    return (pages[:, None] * PAGE + np.arange(PAGE)).ravel()[: span.end]
+
+
+def _gather(source: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    return source.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)

@@ -1,0 +1,39 @@
+"""A check at load that a runner computes what the stock model does, on the real device."""
+
+from typing import Any
+
+import torch
+
+from lmworker.runtime.engines.batched.attention import Unpackable
+from lmworker.runtime.engines.batched.runner import Runner
+from lmworker.runtime.engines.batched.sequence import Sequence, Span
+
+
+class Probe:
+    """Two prompts, packed together and cut into chunks across a page's end."""
+
+    @torch.inference_mode()
+    def __init__(self, model: Any, sample_ids: list[int]) -> None:
+        """Note the stock model's logits. `sample_ids` are 24 ids of ordinary text."""
+        self._prompts = sample_ids[:19], sample_ids[19:24]
+        runs = [model(torch.tensor([ids], device=model.device)) for ids in self._prompts]
+        self._expected = torch.cat([run.logits[0, -2:] for run in runs]).float()
+        self._tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
+
+    def check(self, runner: Runner) -> None:
+        """Raise `Unpackable` if the runner disagrees."""
+        runner.allocate(3)
+        long, short = map(Sequence, self._prompts)
+        long.pages, short.pages = [2, 0], [1]
+        runner.run([_span(long, 0, 7, 0)])
+        early = runner.run([_span(short, 0, 4, 1), _span(long, 7, 18, 1)]).clone()
+        late = runner.run([_span(long, 18, 19, 1), _span(short, 4, 5, 1)])
+        found = torch.stack([early[1], late[0], early[0], late[1]]).float()
+        # Adding a constant to all of a row's logits changes nothing.
+        error = float(((found - self._expected).std(1) / self._expected.std(1)).max())
+        if not error < self._tolerance:
+            raise Unpackable(f"its logits differ from the stock model's by {error:.1%}")
+
+
+def _span(sequence: Sequence, start: int, end: int, outputs: int) -> Span:
+    return Span(sequence, start, sequence.ids[start:end].tolist(), outputs)

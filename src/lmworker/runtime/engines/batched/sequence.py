@@ -1,0 +1,43 @@
+"""A job as the scheduler sees it: integers only."""
+
+from array import array
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Sequence:
+    """Some ids, of which the first `computed` have their keys and values in `pages`.
+
+    Reading a prompt, generating and recovering from preemption are all the same thing:
+    `computed` catching up with the ids.
+    """
+
+    def __init__(self, ids: Iterable[int], salt: str = "") -> None:
+        self.ids = array("q", ids)
+        self.salt = salt
+        self.computed = 0
+        self.pages: list[int] = []
+        self.page_names: list[bytes] = []
+        """For each full page, a hash of the salt and of every id up to the page's end."""
+        self.cached: int | None = None
+        """How many tokens the prefix cache supplied when it was first admitted."""
+
+    @property
+    def behind(self) -> int:
+        """How many ids have yet to go through the model."""
+        return len(self.ids) - self.computed
+
+
+class Span(NamedTuple):
+    """A sequence's part in one step: `ids` go through the model at positions from `start`."""
+
+    sequence: Sequence
+    start: int
+    ids: list[int]
+    outputs: int
+    """How many of the last ids need logits."""
+
+    @property
+    def end(self) -> int:
+        """The position after the last id."""
+        return self.start + len(self.ids)

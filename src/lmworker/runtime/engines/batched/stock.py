@@ -1,0 +1,68 @@
+"""Drives an unmodified transformers model over packed steps."""
+
+from typing import Any
+
+import torch
+from transformers import AttentionInterface
+
+from lmworker.runtime.engines.batched.attention import PackedStep, Pool, Unpackable, attention_hook
+from lmworker.runtime.engines.batched.sequence import Sequence, Span
+
+_HOOK = "lmworker_paged"
+AttentionInterface.register(_HOOK, attention_hook)
+
+
+class StockRunner:
+    """Serves any architecture whose only memory of earlier tokens is plain attention."""
+
+    def __init__(self, model: Any) -> None:
+        """Hook into a model, or raise `Unpackable`."""
+        self._model, self._device = model, model.device
+        config = model.config.get_text_config()
+        _check_config(model, config)
+        model.set_attn_implementation(_HOOK)
+        self.allocate(1)
+        if len(self._pool.layers) != config.num_hidden_layers:
+            raise Unpackable("not every layer is plain attention")
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+        has_window = getattr(config, "sliding_window", None) and "sliding_attention" in kinds
+        if has_window and not any(self._pool.windows):
+            raise Unpackable("its sliding window lives only in the mask")
+        self.bytes_per_token = sum(part[0].nbytes for pair in self._pool.layers for part in pair)
+
+    def allocate(self, pages: int) -> None:
+        """Replace the pool. One token goes through the model, which shapes every layer."""
+        self._pool = Pool(pages)
+        sequence = Sequence([0])
+        sequence.pages = [0]
+        self.run([Span(sequence, 0, [0], 1)])
+
+    @torch.inference_mode()
+    def run(self, spans: list[Span]) -> torch.Tensor:
+        """One forward pass."""
+        step = PackedStep(spans, self._pool, self._device)
+        ids = [token for span in spans for token in span.ids]
+        positions = [position for span in spans for position in range(span.start, span.end)]
+        ends = zip(spans, step.offsets[1:], strict=True)
+        wanted = [row for span, end in ends for row in range(end - span.outputs, end)]
+        output = self._model(
+            input_ids=torch.tensor([ids], device=self._device),
+            position_ids=torch.tensor([positions], device=self._device),
+            logits_to_keep=torch.tensor(wanted or [0], device=self._device),
+            use_cache=False,
+            packed_step=step,
+        )
+        logits: torch.Tensor = output.logits[0, : len(wanted)]
+        return logits
+
+
+def _check_config(model: Any, config: Any) -> None:
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if other := sorted(kinds - {"full_attention", "sliding_attention"}):
+        raise Unpackable(f"it has {other[0]} layers")
+    if getattr(model, "_is_stateful", False):
+        raise Unpackable("it keeps recurrent state")
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if (kind := parameters.get("rope_type")) in ("dynamic", "longrope"):
+            raise Unpackable(f"its {kind} RoPE depends on the longest job in the batch")

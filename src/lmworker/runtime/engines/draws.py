@@ -1,0 +1,48 @@
+"""The seed rule: a token's random draw is a function of the job's seed and the token's index.
+
+It has no state, so neighbours, preemption and a change of worker cannot move it.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+
+BLOCK = 256
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_Words = np.ndarray[tuple[int, ...], np.dtype[np.uint64]]
+
+
+def keys(seeds: Sequence[int], indices: Sequence[int]) -> _Words:
+    """One key for each token to draw."""
+    words = np.array([seed % 2**64 for seed in seeds], np.uint64)
+    return _mix(_mix(words + _GOLDEN) + np.array(indices, np.uint64) * _GOLDEN)
+
+
+def draw(weights: torch.Tensor, row_keys: _Words, attempt: int) -> torch.Tensor:
+    """For each row of `weights` [rows, vocabulary], a token in proportion to its weight.
+
+    The largest `weight / Exp(1)` wins: first among blocks of the vocabulary, and then within
+    the winning block. Unlike a walk along the cumulative sum, where every token's boundary
+    shifts with rounding, such a race changes only if its two leaders nearly tie.
+    """
+    rows, size = weights.shape
+    blocks = (pad(weights, (0, -size % BLOCK)) if size % BLOCK else weights).view(rows, -1, BLOCK)
+    noise = _exponentials(row_keys, attempt, BLOCK + blocks.shape[1]).to(weights.device)
+    block = (blocks.sum(2) / noise[:, BLOCK:]).argmax(1)
+    within = blocks[torch.arange(rows, device=weights.device), block]
+    return block * BLOCK + (within / noise[:, :BLOCK]).argmax(1)
+
+
+def _exponentials(row_keys: _Words, attempt: int, count: int) -> torch.Tensor:
+    counters = np.arange(1, count + 1, dtype=np.uint64) + np.uint64(attempt << 32)
+    bits = _mix(row_keys[:, None] + counters * _GOLDEN) >> np.uint64(12)
+    return torch.from_numpy(-np.log((bits + 0.5) / 2.0**52).astype(np.float32))
+
+
+def _mix(words: _Words) -> _Words:
+    """SplitMix64's finalizer."""
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))

@@ -1,0 +1,68 @@
+"""One job at a time on transformers' own `generate()`, for models that cannot be packed."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from lmworker.errors import EngineError
+from lmworker.runtime.engines.inbox import Inbox
+from lmworker.runtime.engines.sampler import Row, sample
+from lmworker.runtime.generation import Generation
+
+log = logging.getLogger(__name__)
+
+
+class SequentialEngine(Inbox):
+    """`generate()` keeps the model's state, and our sampler chooses every token."""
+
+    saturated = False
+
+    def __init__(self, model: Any, context_length: int) -> None:
+        super().__init__()
+        self.capacity, self.context_length = 1, context_length
+        self.features = {"batching": False, "prefix_cache": False}
+        self._model = model
+        # The plan has the model's defaults already, and generate() would apply them again.
+        model.generation_config = GenerationConfig()
+
+    @torch.inference_mode()
+    def run(self, on_step: Callable[[], None]) -> None:
+        """Serve each job in turn until stopped."""
+        while not self.stopped and (generation := self._next(wait=True)):
+            try:
+                if not generation.over:
+                    self._generate(generation, on_step)
+            except Exception as error:
+                log.warning("A job failed", exc_info=True)
+                # This raises too if the device is past use.
+                self._model(torch.tensor([[0]], device=self._model.device)).logits.cpu()
+                cause = f"{type(error).__name__}: {error}"
+                generation.add(EngineError(f"the model failed on this job: {cause}"))
+            on_step()
+
+    def _generate(self, generation: Generation, on_step: Callable[[], None]) -> None:
+        plan = generation.plan
+
+        def choose(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            row = Row(plan.sampling, ids[0].cpu().numpy(), len(plan.prompt_ids))
+            [token] = sample(scores, [row])
+            generation.add(token)
+            on_step()
+            forced = torch.zeros_like(scores)
+            forced[0, token if isinstance(token, int) else 0] = 1
+            return forced
+
+        def is_over(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            return torch.tensor([generation.over or self.stopped], device=ids.device)
+
+        ids = torch.tensor([plan.prompt_ids + generation.token_ids], device=self._model.device)
+        self._model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=plan.max_tokens - len(generation.token_ids),
+            logits_processor=LogitsProcessorList([choose]),
+            stopping_criteria=StoppingCriteriaList([is_over]),
+        )
