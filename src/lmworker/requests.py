@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Required
 from pydantic import ConfigDict, Discriminator, Field, Tag, with_config
 from typing_extensions import TypedDict
 
+JOB_ID = r"[A-Za-z0-9._-]{1,128}"
+
 _strict = with_config(ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True))
 
 # Choosing the branch first gives one error for a wrong value, not one for each branch.
@@ -149,7 +151,7 @@ class NoFields(TypedDict):
 class EnqueueOptions(TypedDict, total=False):
     """How the client queues a job. These are not part of the request."""
 
-    job_id: Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,128}$")]
+    job_id: Annotated[str, Field(pattern=f"^{JOB_ID}$")]
     """The same id and request again is the same job."""
     priority: Annotated[int, Field(ge=0, le=9)]
     """0 is first and 9 is last."""
@@ -159,3 +161,12 @@ class EnqueueOptions(TypedDict, total=False):
 
 class EnqueueFields(GenerateFields, EnqueueOptions, total=False):
     """The keyword arguments of `Client.generate`."""
+
+
+TEXT_TASKS: dict[str, type[Any]] = {
+    "render": RenderFields,
+    "tokenize": TokenizeFields,
+    "detokenize": DetokenizeFields,
+    "capabilities": NoFields,
+}
+"""The tasks that need no forward pass, and their arguments."""

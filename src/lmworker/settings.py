@@ -151,6 +151,17 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
 
 
+def check_environment() -> None:
+    """Refuse a variable that looks like a misspelt setting. Others may be the user's own."""
+    for variable in os.environ:
+        name = variable.removeprefix(ENV_PREFIX).lower()
+        if variable.startswith(ENV_PREFIX) and name not in Settings.model_fields:
+            for close in difflib.get_close_matches(name, Settings.model_fields, 1, cutoff=0.85):
+                raise ConfigError(
+                    f"{variable} is not a setting; did you mean {ENV_PREFIX}{close.upper()}?"
+                )
+
+
 def _config_from_environment() -> Path | None:
     path = os.environ.get(ENV_PREFIX + "CONFIG")
     return Path(path) if path else None

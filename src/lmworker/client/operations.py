@@ -16,12 +16,6 @@ Result = TypeVar("Result", bound=results.Reply)
 
 TEXT_TIMEOUT = 60.0
 _DAY = 86400.0
-_FIELDS: dict[str, type[Any]] = {
-    "render": requests.RenderFields,
-    "tokenize": requests.TokenizeFields,
-    "detokenize": requests.DetokenizeFields,
-    "capabilities": requests.NoFields,
-}
 
 
 def generate(jobs: Jobs, given: Mapping[str, Any]) -> Op[str]:
@@ -31,7 +25,9 @@ def generate(jobs: Jobs, given: Mapping[str, Any]) -> Op[str]:
     options = validate(requests.EnqueueOptions, chosen, jobs.settings)
     request = validate(requests.GenerateFields, fields, jobs.settings)
     job_id = options.get("job_id") or str(uuid.uuid4())
-    yield from jobs.enqueue(job_id, request, options.get("priority", 0), options.get("expires", _DAY))
+    yield from jobs.enqueue(
+        job_id, request, options.get("priority", 0), options.get("expires", _DAY)
+    )
     return job_id
 
 
@@ -46,7 +42,7 @@ def call(
     jobs: Jobs, method: str, given: Mapping[str, Any], kind: type[Result], timeout: float
 ) -> Op[Result]:
     """Run a text task."""
-    request = validate(_FIELDS[method], given, jobs.settings)
+    request = validate(requests.TEXT_TASKS[method], given, jobs.settings)
     reply = yield from calls.call(jobs.settings, f"lmworker.{method}", request, timeout)
     return kind.model_validate(reply)
 

@@ -19,9 +19,7 @@ _REPLY_KEPT_MS = 120_000
 _CLOCK_SLACK = timedelta(minutes=5)
 
 
-def call(
-    settings: ClientSettings, task: str, kwargs: Mapping[str, Any], timeout: float
-) -> Op[Any]:
+def call(settings: ClientSettings, task: str, kwargs: Mapping[str, Any], timeout: float) -> Op[Any]:
     """Run a task on the queue's text lane. Nothing of it stays in Redis afterwards."""
     lane, task_id = Queue(settings.queue).text_lane.name, uuid.uuid4().hex
     deadline = Deadline(timeout, f"a worker on the queue {settings.queue}; is one running?")

@@ -96,7 +96,9 @@ class Jobs:
 
     def settle(self, record: Record, cause: Cause) -> Op[bool]:
         """End a job that nobody holds. False if it has changed since `record` was read."""
-        request, planned = yield Command(["HMGET", self.key(record.id, "record"), "request", "plan"])
+        request, planned = yield Command(
+            ["HMGET", self.key(record.id, "record"), "request", "plan"]
+        )
         try:
             answer = yield from self.answer(record)
         except Unavailable as damage:
@@ -105,6 +107,11 @@ class Jobs:
         ending = conclude(record.model_copy(update={"request": request}), plan, answer, cause)
         done = yield Script("settle", [record.id, record.seq, ending.event, *ending.arguments])
         return bool(done)
+
+    def rule_out(self, job_id: str, cause: Cause) -> Op[None]:
+        """End a job that will never be sent, because an earlier task of its chain has failed."""
+        yield Script("expect", [job_id, *self.retentions()])
+        yield from self.settle((yield from self._inspect(job_id, 0)).record, cause)
 
     def cancel(self, job_id: str, *, even_unseen: bool = False) -> Op[bool]:
         """Cancel a job; false if it had ended. `even_unseen` covers one that has no record yet."""

@@ -28,7 +28,9 @@ _PASSING = (redis.ConnectionError, redis.TimeoutError, ReadOnlyError, MasterDown
 _RETRY_SECONDS = 0.2
 
 
-def connect(library: ModuleType, address: Address, max_connections: int) -> Any:
+def connect(
+    library: ModuleType, address: Address, max_connections: int = 2**20, decode: bool = True
+) -> Any:
     """A client from `redis` or `redis.asyncio`, with no retries of its own."""
     timeouts = {"socket_connect_timeout": 2, "retry": library.retry.Retry(NoBackoff(), 0)}
     options = {
@@ -36,7 +38,7 @@ def connect(library: ModuleType, address: Address, max_connections: int) -> Any:
         "socket_timeout": 10,  # well above the longest blocking read
         "max_connections": max_connections,
         "protocol": 2,
-        "decode_responses": True,
+        "decode_responses": decode,
         "encoding_errors": "replace",  # anyone can put bytes on a queue
     }
     if not address.sentinels:
@@ -80,7 +82,7 @@ class Link:
     def __init__(self, url: str, key_prefix: str, patience: float) -> None:
         self.address = Address.parse(url)
         # A reader holds a connection only while it waits, so threads bound their number.
-        self.redis: redis.Redis = connect(redis, self.address, max_connections=2**20)
+        self.redis: redis.Redis = connect(redis, self.address)
         self.patience = Patience(self.address, patience)
         self._prefix = key_prefix
         self._script = functools.cache(lambda name: self.redis.register_script(steps.source(name)))

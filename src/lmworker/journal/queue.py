@@ -45,9 +45,9 @@ class Queue:
         """Return once the first list has a message. Moving its end onto itself takes nothing."""
         yield Command(["BLMOVE", self.name, self.name, "RIGHT", "RIGHT", seconds])
 
-    def keep(self, tags: Iterable[str], lease: float, sweep: bool) -> Op[None]:
-        """Renew taken messages and, with `sweep`, requeue everyone's lapsed ones at the front."""
-        yield Script("keep", [self.name, milliseconds(lease), int(sweep), *tags])
+    def keep(self, tags: Iterable[str], lease: float, lapsed_by: int) -> Op[int]:
+        """Renew taken messages, requeue anyone's that lapsed by a time, and return Redis's time."""
+        return int((yield Script("keep", [self.name, milliseconds(lease), lapsed_by, *tags])))
 
     def acknowledge(self, tag: str) -> Op[None]:
         """Delete a taken message."""

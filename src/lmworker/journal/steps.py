@@ -50,6 +50,11 @@ READ_COUNT = 512
 """The most entries that one `Wait` returns."""
 
 
+def ping() -> Op[None]:
+    """Find out whether Redis can be used. A Cluster node answers PING, but refuses two slots."""
+    yield Command(["EXISTS", "lmworker:a", "lmworker:b"])
+
+
 def entries(reply: list[tuple[str, dict[str, str]]]) -> Entries:
     """The entries in redis-py's reply for one stream."""
     return [(int(entry_id.partition("-")[0]), fields["event"]) for entry_id, fields in reply]

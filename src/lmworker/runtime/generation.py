@@ -48,6 +48,8 @@ class Generation:
         if not self._text.startswith(text):
             raise ModelChanged("this worker's tokenizer reads the published tokens as other text")
         self._text, self._taken = self._text[len(text) :], len(token_ids)
+        if len(token_ids) >= self.plan.max_tokens:
+            self.end("length")
 
     def add(self, token: int | Error) -> None:
         """Take the engine's next token, or the fault that came in its place."""

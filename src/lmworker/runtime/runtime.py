@@ -7,7 +7,13 @@ from typing import Any, cast
 
 from lmworker.errors import ContextLength, InvalidRequest, Unsupported
 from lmworker.plan import Plan, Sampling
-from lmworker.requests import DetokenizeFields, GenerateFields, RenderFields, TokenizeFields
+from lmworker.requests import (
+    TEXT_TASKS,
+    DetokenizeFields,
+    GenerateFields,
+    RenderFields,
+    TokenizeFields,
+)
 from lmworker.results import Capabilities, DetokenizeResult, RenderResult, TokenizeResult
 from lmworker.runtime.engines.base import Engine
 from lmworker.runtime.renderers.base import Renderer
@@ -105,7 +111,7 @@ class Runtime:
             context_length=self.engine.context_length,
             vocab_size=self.model.vocab_size,
             capacity=self.engine.capacity,
-            methods=["generate", "render", "tokenize", "detokenize", "capabilities"],
+            methods=["generate", *TEXT_TASKS],
             options=sorted(set(GenerateFields.__annotations__) - _NOT_OFFERED),
             special_tokens=self.renderer.special_tokens,
             features={"chat_template": self.renderer.has_template, **self.engine.features},

@@ -13,6 +13,8 @@ class Engine(Protocol):
     """How many jobs to run at once."""
     context_length: int
     features: dict[str, bool]
+    busy: bool
+    """It has work, so steps should be coming."""
 
     @property
     def saturated(self) -> bool:

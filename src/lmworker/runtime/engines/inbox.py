@@ -10,7 +10,7 @@ class Inbox:
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[Generation | None] = queue.SimpleQueue()
-        self.stopped = False
+        self.stopped = self.busy = False
 
     def submit(self, generation: Generation) -> None:
         """Start on a generation."""
@@ -22,4 +22,9 @@ class Inbox:
         self._queue.put(None)
 
     def _next(self, wait: bool) -> Generation | None:
-        return self._queue.get() if wait or not self._queue.empty() else None
+        if not wait and self._queue.empty():
+            return None
+        self.busy = not wait
+        generation = self._queue.get()
+        self.busy = True
+        return generation

@@ -93,7 +93,9 @@ class PackedStep:
         firsts = np.maximum(starts - window + 1, 0) if window else np.zeros_like(starts)
         positions = firsts[:, None] + np.arange((starts - firsts).max() + len(steps))
         # Padding repeats the span's own last slot. Any other could hold NaN, which no mask hides.
-        slots = [self._slots[i].take(row, mode="clip") for i, row in zip(members, positions, strict=True)]
+        slots = [
+            self._slots[i].take(row, mode="clip") for i, row in zip(members, positions, strict=True)
+        ]
         ages = (starts[:, None] + steps)[:, None, :, None] - positions[:, None, None, :]
         visible = (ages >= 0) & (ages < window) if window else ages >= 0
         rows = np.array([self.offsets[index] for index in members])[:, None] + steps

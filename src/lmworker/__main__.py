@@ -1,0 +1,5 @@
+"""`python -m lmworker`."""
+
+from lmworker.cli import main
+
+main(prog_name="lmworker")

@@ -1,0 +1,97 @@
+"""The client, from a shell."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from lmworker.cli.flags import field_flags, json_flag, settings_flags, take_settings
+from lmworker.cli.prompts import generate_flags, print_answer, prompt_flags, read_request
+from lmworker.client.blocking import Client, Job
+from lmworker.client.operations import TEXT_TIMEOUT
+from lmworker.errors import WaitTimeout
+from lmworker.events import Event
+from lmworker.requests import RenderFields, TokenizeFields
+from lmworker.settings import ClientSettings
+
+_QUIET_SECONDS = 5
+_wait_flag = click.option(
+    "--wait", type=float, default=TEXT_TIMEOUT, help="Seconds to wait for a worker (60)."
+)
+
+
+@click.command()
+@generate_flags("retention", "job_id", "priority", "expires")
+@click.option("--detach", is_flag=True, help="Print the job's id, and leave it running.")
+@settings_flags(ClientSettings)
+def generate(as_json: bool, detach: bool, **given: Any) -> None:
+    """Enqueue PROMPT as a user's message, and stream the answer. Ctrl-C cancels the job."""
+    with _client(given) as client:
+        job = client.generate(**read_request(given))
+        if detach:
+            print(json.dumps({"job_id": job.id}) if as_json else job.id)
+            return
+        try:
+            print_answer(job, _events(job), as_json)
+        except (KeyboardInterrupt, BrokenPipeError):
+            job.cancel()
+            raise
+
+
+@click.command()
+@prompt_flags
+@field_flags(RenderFields, ["primer", "add_generation_prompt"])
+@json_flag
+@_wait_flag
+@settings_flags(ClientSettings)
+def render(as_json: bool, wait: float, **given: Any) -> None:
+    """Print the prompt that the model would read for PROMPT as a user's message."""
+    with _client(given) as client:
+        result = client.render(timeout=wait, **read_request(given))
+    print(result.model_dump_json() if as_json else result.formatted_prompt)
+
+
+@click.command()
+@prompt_flags
+@field_flags(TokenizeFields, ["primer", "add_generation_prompt", "add_special_tokens"])
+@json_flag
+@_wait_flag
+@settings_flags(ClientSettings)
+def tokenize(as_json: bool, wait: float, **given: Any) -> None:
+    """Print the token ids of PROMPT as written, or of a conversation."""
+    given["raw"] = not (given["messages"] or given["system"])
+    with _client(given) as client:
+        result = client.tokenize(timeout=wait, **read_request(given, raw_field="text"))
+    print(result.model_dump_json() if as_json else " ".join(map(str, result.token_ids)))
+
+
+@click.command()
+@click.argument("job_ids", nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="Cancel every job of the queue.")
+@json_flag
+@settings_flags(ClientSettings)
+def cancel(job_ids: tuple[str, ...], everything: bool, as_json: bool, **given: Any) -> None:
+    """Cancel waiting or running jobs."""
+    if bool(job_ids) == everything:
+        raise click.UsageError("Give either job ids or --all.")
+    with _client(given) as client:
+        jobs = [client.job(job_id) for job_id in job_ids]
+        count = client.cancel_all() if everything else sum(job.cancel() for job in jobs)
+    ended = f"; {len(jobs) - count} had ended already" if len(jobs) > count else ""
+    print(json.dumps({"cancelled": count}) if as_json else f"Cancelled {count}{ended}.")
+
+
+COMMANDS = [generate, render, tokenize, cancel]
+
+
+def _client(given: dict[str, Any]) -> Client:
+    return Client(**take_settings(ClientSettings, given).model_dump())
+
+
+def _events(job: Job) -> Iterator[Event]:
+    try:
+        next(job.events(timeout=_QUIET_SECONDS))
+    except WaitTimeout:
+        click.echo(f"Job {job.id} is waiting for a worker.", err=True)
+    return job.events()

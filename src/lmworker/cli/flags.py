@@ -1,0 +1,85 @@
+"""Flags, made from the declarations of settings and of request fields."""
+
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+from pydantic import TypeAdapter
+
+from lmworker.settings import ClientSettings
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+Kind = TypeVar("Kind", bound=ClientSettings)
+
+_CONFIG = click.option("--config", type=Path, metavar="FILE", help="A TOML file of settings.")
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+
+
+class _Json(click.ParamType):  # type: ignore[type-arg]
+    name = "json"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError) as error:
+            self.fail(f"not JSON: {error}", param, ctx)
+
+
+_SCALARS: dict[str, Any] = {"integer": int, "number": float, "string": str}
+
+
+def settings_flags(kind: type[ClientSettings]) -> Callable[[Command], Command]:
+    """A flag for each setting, and `--config`. pydantic reads the values."""
+    options = [
+        _option(name, field.description, bool if field.annotation is bool else str, metavar="VALUE")
+        for name, field in kind.model_fields.items()
+    ]
+    return _all([_CONFIG, *options])
+
+
+def take_settings(kind: type[Kind], given: dict[str, Any]) -> Kind:
+    """The settings, whose flags are removed from `given`."""
+    return kind.load({name: given.pop(name) for name in kind.model_fields}, given.pop("config"))
+
+
+def field_flags(kind: type, names: Iterable[str]) -> Callable[[Command], Command]:
+    """A flag for each of these fields of a request."""
+    properties = TypeAdapter(kind).json_schema()["properties"]
+    return _all([_field_option(name, properties[name]) for name in names])
+
+
+def given_fields(given: dict[str, Any]) -> dict[str, Any]:
+    """The request fields whose flags were given."""
+    return {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in given.items()
+        if value is not None and value != ()
+    }
+
+
+def _field_option(name: str, schema: dict[str, Any]) -> Any:
+    help_text = schema.get("description")
+    shapes = schema.get("anyOf") or schema.get("oneOf") or [schema]
+    if listed := [shape for shape in shapes if shape.get("type") == "array"]:
+        item = _SCALARS[listed[0]["items"]["type"]]
+        return _option(name, f"{help_text} Can be repeated.", item, multiple=True)
+    shape = shapes[0].get("type")
+    return _option(name, help_text, bool if shape == "boolean" else _SCALARS.get(shape, _Json()))
+
+
+def _option(name: str, help_text: str | None, kind: Any, **more: Any) -> Any:
+    flag = name.replace("_", "-")
+    if kind is bool:
+        return click.option(f"--{flag}/--no-{flag}", name, default=None, help=help_text)
+    return click.option(f"--{flag}", name, type=kind, help=help_text, **more)
+
+
+def _all(options: list[Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate

@@ -1,0 +1,90 @@
+"""How a prompt is given on the command line, and how its answer is printed."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lmworker.cli.flags import Command, field_flags, given_fields, json_flag
+from lmworker.client.blocking import Job
+from lmworker.client.operations import text_of
+from lmworker.errors import InvalidRequest
+from lmworker.events import Event
+from lmworker.requests import EnqueueFields, SamplingFields
+from lmworker.settings import read_text
+
+_BEYOND_SAMPLING = ("primer", "timeout", "metadata", "cache_salt")
+
+
+def prompt_flags(command: Command) -> Command:
+    """PROMPT, or a whole conversation from a file."""
+    for decorate in (
+        click.option("--system", help="A system message."),
+        click.option("--messages", type=Path, metavar="FILE", help="A JSON list of messages."),
+        click.argument("prompt", required=False),
+    ):
+        command = decorate(command)
+    return command
+
+
+def generate_flags(*more: str) -> Callable[[Command], Command]:
+    """The flags of a command that streams an answer."""
+    names = [*SamplingFields.__annotations__, *_BEYOND_SAMPLING, *more]
+    raw = click.option("--raw", is_flag=True, help="Continue PROMPT as written, with no template.")
+    return lambda command: prompt_flags(raw(json_flag(field_flags(EnqueueFields, names)(command))))
+
+
+def read_request(given: dict[str, Any], raw_field: str = "prompt") -> dict[str, Any]:
+    """The request that the flags in `given` describe. A PROMPT of `-` is standard input."""
+    prompt, file, system = given.pop("prompt"), given.pop("messages"), given.pop("system")
+    raw = given.pop("raw", False)
+    if (prompt is None) == (file is None):
+        raise click.UsageError("Give either PROMPT or --messages.")
+    if prompt == "-":
+        prompt = _read_stdin()
+    if raw and (file or system):
+        raise click.UsageError("--messages and --system need the chat template.")
+    if raw:
+        return {raw_field: prompt, **given_fields(given)}
+    messages = _read_messages(file) if file else [{"role": "user", "content": prompt}]
+    opening = [{"role": "system", "content": system}] if system else []
+    return {"messages": opening + messages, **given_fields(given)}
+
+
+def print_answer(job: Job, events: Iterable[Event], as_json: bool) -> None:
+    """Stream an answer's text, or print its result as JSON once it has ended."""
+    printed = False
+    try:
+        for event in events:
+            if (text := text_of(event)) and not as_json:
+                print(text, end="", flush=True)
+                printed = True
+    finally:
+        if printed:
+            print()
+    result = job.result()
+    if as_json:
+        print(json.dumps({"job_id": job.id, **result.model_dump()}))
+    elif result.finish_reason != "stop":
+        count = result.generation_tokens
+        click.echo(f"[finish_reason: {result.finish_reason}, after {count} tokens]", err=True)
+
+
+def _read_stdin() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise InvalidRequest("prompt: standard input is not UTF-8 text") from None
+
+
+def _read_messages(file: Path) -> list[Any]:
+    try:
+        messages = json.loads(read_text(file))
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"messages: {file} is not JSON: {error}") from None
+    if not isinstance(messages, list):
+        raise InvalidRequest(f"messages: {file} should hold a JSON list of messages")
+    return messages

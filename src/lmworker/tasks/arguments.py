@@ -1,0 +1,40 @@
+"""A generate task's arguments, with a chain's parent result among them, as one request."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from lmworker.errors import InvalidRequest
+from lmworker.requests import GenerateFields
+from lmworker.settings import Settings
+from lmworker.validation import validate
+
+
+class Order(NamedTuple):
+    """A valid request."""
+
+    request: GenerateFields
+    primed: str = ""
+    """The primer that a parent `render` has put at the prompt's end."""
+
+
+def read_order(args: Sequence[Any], kwargs: Mapping[str, Any], settings: Settings) -> Order:
+    """Validate a task's arguments."""
+    if not args:
+        return Order(validate(GenerateFields, kwargs, settings))
+    if len(args) > 1:
+        raise InvalidRequest(
+            f"args: takes one positional argument, a parent's result, not {len(args)}"
+        )
+    for name in ("prompt", "messages"):
+        if kwargs.get(name) is not None:
+            raise InvalidRequest(f"{name}: given as well as a positional argument; give one")
+    parent, primed = args[0], ""
+    if isinstance(parent, dict) and "token_ids" in parent and "finish_reason" not in parent:
+        parent, primed = parent["token_ids"], parent.get("primer", "")
+    if not isinstance(parent, str | list) or not isinstance(primed, str):
+        raise InvalidRequest(
+            "args: should be a string, token ids, messages, or the result of render or tokenize"
+        )
+    is_chat = isinstance(parent, list) and bool(parent) and isinstance(parent[0], dict)
+    fields = {**kwargs, "messages" if is_chat else "prompt": parent}
+    return Order(validate(GenerateFields, fields, settings), primed)

@@ -1,0 +1,92 @@
+"""The one thread that writes for all of a worker's jobs, in one round trip a step."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lmworker.errors import Unavailable
+from lmworker.journal.claims import Claims
+from lmworker.journal.link import Link
+from lmworker.tasks.attempt import Attempt
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+"""Leases, cancellations and deadlines are seen to this often, even if no token comes."""
+_LONGEST_HOLD = 0.1
+
+
+class Writer:
+    """Tokens share chunks once the worker would pass `chunk_rate`."""
+
+    def __init__(self, link: Link, claims: Claims, chunk_rate: int) -> None:
+        self._link, self._claims, self._chunk_rate = link, claims, chunk_rate
+        self.attempts: tuple[Attempt, ...] = ()
+        self._leaving = False
+        self._due = 0.0
+        self._lock = threading.Lock()
+        self._woken = threading.Event()
+
+    @contextmanager
+    def serving(self, attempt: Attempt) -> Iterator[None]:
+        """Keep an attempt's lease, and write its news."""
+        with self._lock:
+            self.attempts += (attempt,)
+            if self._leaving:
+                attempt.leave()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.attempts = tuple(other for other in self.attempts if other is not attempt)
+
+    def on_step(self) -> None:
+        """Called by the engine, so it does as little as it can."""
+        if time.monotonic() >= self._due or any(attempt.urgent for attempt in self.attempts):
+            self._woken.set()
+
+    def wake(self) -> None:
+        """Write now."""
+        self._woken.set()
+
+    def cancel(self, marks: set[str]) -> None:
+        """Stop the jobs here that carry any of these marks."""
+        for attempt in self.attempts:
+            if marks.intersection(attempt.marks):
+                attempt.stop("cancelled")
+        self.wake()
+
+    def hand_over(self) -> None:
+        """Leave every job, now and from now on, to other workers."""
+        with self._lock:
+            self._leaving = True
+        for attempt in self.attempts:
+            attempt.leave()
+        self.wake()
+
+    def run(self) -> None:
+        """Write for the rest of the process's life."""
+        while True:
+            self._woken.wait(_POLL_SECONDS)
+            self._woken.clear()
+            try:
+                self.flush()
+            except Unavailable as error:
+                log.warning("Cannot write events: %s", error.message)
+                time.sleep(1)
+
+    def flush(self) -> None:
+        """One round trip."""
+        attempts = [attempt for attempt in self.attempts if attempt.fate is None]
+        if not attempts:
+            return
+        writes = [attempt.next_write() for attempt in attempts]
+        if chunks := sum(len(write.events) for write in writes):
+            self._due = time.monotonic() + min(_LONGEST_HOLD, chunks / self._chunk_rate)
+        replies = self._link.run(self._claims.write(writes))
+        for attempt, write, (verdict, seq) in zip(attempts, writes, replies, strict=True):
+            attempt.wrote(write, verdict, seq)
+            if verdict in ("cancel", "damaged") and attempt.urgent:
+                self.wake()

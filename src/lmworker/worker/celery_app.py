@@ -1,0 +1,67 @@
+"""Puts the Celery app together."""
+
+import functools
+from typing import Any
+
+from celery import Celery
+
+from lmworker.journal.address import Address
+from lmworker.journal.message import GENERATE
+from lmworker.journal.queue import Queue
+from lmworker.settings import Settings
+from lmworker.worker import control
+from lmworker.worker.backend import JournalBackend
+from lmworker.worker.boot import Worker
+from lmworker.worker.broker import display_url, transport_for
+from lmworker.worker.celery_tasks import register_tasks
+from lmworker.worker.consumer import Consumer, InlinePool
+from lmworker.worker.service import Load, Service, load_model
+
+_KEEP_TRYING = {"max_retries": None, "interval_start": 0, "interval_step": 0.2, "interval_max": 1}
+
+
+class App(Celery):
+    """A Celery app whose worker serves one model."""
+
+    service: Service
+    consumer: Consumer
+
+    @functools.cached_property
+    def Worker(self) -> Any:
+        return self.subclass_with_self(Worker)
+
+
+def create_app(settings: Settings, load: Load = load_model) -> App:
+    """The app for these settings. Nothing is loaded or connected until its worker starts."""
+    address, queue = Address.parse(settings.redis_url), Queue(settings.queue)
+    app = App("lmworker")
+    app.service = Service(settings, load)
+    app.backend_cls = JournalBackend
+    app.conf.update(
+        # CELERY_BROKER_URL, which another app on the host may have set, outranks broker_url.
+        broker_read_url=display_url(address),
+        broker_write_url=display_url(address),
+        broker_transport=transport_for(address),
+        broker_connection_retry_on_startup=True,
+        accept_content=["json"],
+        result_expires=settings.result_retention,
+        result_backend_thread_safe=True,
+        result_backend_always_retry=True,
+        task_acks_late=True,
+        task_publish_retry_policy=_KEEP_TRYING,
+        # These place a chain's next task if it names no queue. Other apps' go to `celery`.
+        task_routes=[
+            {GENERATE: {"queue": queue.name}, "lmworker.*": {"queue": queue.text_lane.name}}
+        ],
+        worker_pool=InlinePool,
+        worker_consumer=Consumer,
+        worker_cancel_long_running_tasks_on_connection_loss=False,
+        worker_enable_prefetch_count_reduction=False,
+        worker_detect_quorum_queues=False,
+        worker_disable_rate_limits=True,
+        worker_redirect_stdouts=False,
+        worker_log_format="%(asctime)s %(levelname)s %(message)s",
+    )
+    register_tasks(app, app.service)
+    control.register()
+    return app

@@ -1,0 +1,123 @@
+"""The tasks as Celery sees them. Their arguments come from the delivery, not from Celery."""
+
+import functools
+import logging
+from typing import Any
+
+from celery import Task, states
+from celery.exceptions import Ignore, TaskRevokedError
+from celery.worker import request
+
+from lmworker.errors import EngineError, Error, Expired, InvalidRequest
+from lmworker.journal import calls, message
+from lmworker.journal.claims import Bid
+from lmworker.requests import TEXT_TASKS
+from lmworker.results import Reply
+from lmworker.tasks.arguments import Order, read_order
+from lmworker.tasks.generate import NotHere
+from lmworker.tasks.text import run_text
+from lmworker.validation import digest
+from lmworker.worker.delivery import Delivery, current_delivery
+from lmworker.worker.service import Service
+
+log = logging.getLogger(__name__)
+
+_HIDDEN = "(hidden)"
+
+
+class Request(request.Request):
+    """Keeps answers out of Celery's events, and leaves a job's revocation to its journal."""
+
+    def revoked(self) -> bool:
+        """Celery would discard a revoked job unrun, and so without its last event."""
+        return self.type != message.GENERATE and bool(super().revoked())
+
+    def send_event(self, type: str, **fields: Any) -> None:
+        super().send_event(type, **{**fields, "result": _HIDDEN} if "result" in fields else fields)
+
+
+def register_tasks(app: Any, service: Service) -> None:
+    """Add lmworker's tasks to an app."""
+    works = {method: functools.partial(_text, method) for method in TEXT_TASKS}
+    for method, work in {"generate": _generate, **works}.items():
+        members = {
+            "name": f"lmworker.{method}",
+            "run": lambda task, work=work: work(task, service, current_delivery.get()),
+            "Request": Request,
+            "throws": (Error,),
+            "resultrepr_maxsize": 1,
+        }
+        app.register_task(type(method, (Task,), members)())
+
+
+def _generate(task: Any, service: Service, delivery: Delivery) -> Any:
+    if not delivery.is_job:
+        raise InvalidRequest("task_id: should be 1 to 128 letters, digits, '-', '_' or '.'")
+    order = _order(service, delivery)
+    try:
+        outcome = service.generate.run(_bid(delivery, order), order, delivery.time_limit)
+    except Expired as error:
+        raise _revoked(task, str(error), expired=True) from None
+    except NotHere as elsewhere:
+        delivery.retry_in = elsewhere.retry_in
+        raise Ignore from None
+    log.info(
+        "Job %s: %s after %d + %d tokens, in %.1f s",
+        *(delivery.task_id, outcome.finish_reason, outcome.prompt_tokens),
+        *(outcome.generation_tokens, outcome.timings.total_seconds),
+    )
+    if outcome.finish_reason == "cancelled":
+        raise _revoked(task, "cancelled", expired=False)
+    return outcome.model_dump()
+
+
+def _order(service: Service, delivery: Delivery) -> Order | Error | None:
+    if delivery.headers.get(message.TICKET):
+        return None
+    try:
+        return delivery.refusal or read_order(delivery.args, delivery.kwargs, service.settings)
+    except Error as error:
+        return error
+
+
+def _bid(delivery: Delivery, order: Order | Error | None) -> Bid:
+    request = order.request if isinstance(order, Order) else None
+    return Bid(
+        job_id=delivery.task_id,
+        owner=delivery.tag,
+        message_id=str(delivery.properties.get("delivery_tag")),
+        digest="" if order is None else digest(request or {"refused": str(order)}),
+        marks=message.marks_of(delivery.headers),
+        retention=request.get("retention") if request else None,
+        expires=delivery.expires,
+        ignore_result=bool(delivery.headers.get("ignore_result")),
+    )
+
+
+def _revoked(task: Any, reason: str, expired: bool) -> Ignore:
+    """Tell the job's chain or chord and any monitor. Returning would count as success."""
+    error, context = TaskRevokedError(reason), task.request
+    options = {"request": context, "state": states.REVOKED, "call_errbacks": False}
+    task.backend.mark_as_failure(context.id, error, **options)
+    if (dispatcher := task.app.consumer.event_dispatcher) and dispatcher.enabled:
+        facts = {"terminated": not expired, "signum": None, "expired": expired}
+        dispatcher.send("task-revoked", uuid=context.id, **facts)
+    return Ignore()
+
+
+def _text(method: str, task: Any, service: Service, delivery: Delivery) -> Any:
+    outcome: Reply | Error
+    try:
+        outcome = delivery.refusal or run_text(
+            service.runtime, service.settings, method, delivery.args, delivery.kwargs
+        )
+    except Error as error:
+        outcome = error
+    except Exception as error:
+        log.exception("Task %s failed", task.name)
+        outcome = EngineError(f"{method} failed: {type(error).__name__}: {error}")
+    if delivery.headers.get(message.REPLY):
+        service.link.run(calls.reply(delivery.task_id, outcome))
+    if isinstance(outcome, Error):
+        raise outcome
+    return outcome.model_dump()

@@ -1,0 +1,61 @@
+"""Celery's consumer, with its remote control and events, but fed by our lanes."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from celery.concurrency.base import BasePool, apply_target
+from celery.worker import consumer, state
+
+log = logging.getLogger(__name__)
+
+_LISTEN_SECONDS = 0.25
+_RECONNECT_SECONDS = 0.5
+
+
+class InlinePool(BasePool):
+    """Runs a task on the thread that its lane has started for it."""
+
+    def on_apply(self, target: Callable[..., Any], *args: Any, **options: Any) -> None:
+        apply_target(target, *args, **options)
+
+    def terminate_job(self, pid: int, signal: int | None = None) -> None:
+        """Never a signal: every task shares the process with the model."""
+
+
+class Consumer(consumer.Consumer):
+    """kombu carries only control commands here. `journal.queue` says why not tasks too."""
+
+    def loop(self, _: Any, connection: Any, *__: Any) -> None:
+        """Listen until Celery stops, or loses its connection and calls this again."""
+        handler = self.create_task_handler()
+        self.app.service.open(lambda delivery: handler(delivery.for_celery()))
+        self.on_ready()
+        while self.connection:
+            state.maybe_shutdown()
+            self.perform_pending_operations()
+            with contextlib.suppress(TimeoutError):
+                connection.drain_events(timeout=_LISTEN_SECONDS)
+
+    def ensure_connected(self, conn: Any) -> Any:
+        """Celery backs off to half a minute, and a revoke sent meanwhile would go unheard."""
+        pause = {"interval_start": _RECONNECT_SECONDS, "interval_step": 0}
+        return conn.ensure_connection(**pause, callback=state.maybe_shutdown)
+
+    def add_task_queue(self, queue: str, *_: Any, **__: Any) -> None:
+        """Resume a lane that `cancel_consumer` has paused."""
+        self._pause(queue, False)
+        self.task_consumer.add_queue(self.app.amqp.queues.select_add(queue))
+
+    def cancel_task_queue(self, queue: str) -> None:
+        """Pause a lane. Its running tasks go on."""
+        self._pause(queue, True)
+        super().cancel_task_queue(queue)
+
+    def _pause(self, queue: str, paused: bool) -> None:
+        lanes = {lane.queue.name: lane for lane in self.app.service.lanes}
+        if queue in lanes:
+            lanes[queue].paused = paused
+        elif not paused:
+            raise ValueError(f"this worker serves only {' and '.join(lanes)}")

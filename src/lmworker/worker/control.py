@@ -1,0 +1,53 @@
+"""Celery's revoke commands, as cancellation. Its own cannot stop a task on a thread."""
+
+from typing import Any
+
+from celery.utils.functional import maybe_list
+from celery.worker import state as worker_state
+from celery.worker.control import control_command, ok
+
+from lmworker.journal.message import id_mark, stamp_marks
+from lmworker.worker.delivery import is_job_id
+
+
+def register() -> None:
+    """Replace Celery's commands. Its `terminate` calls its own `revoke` directly."""
+    control_command(variadic="task_id", signature="[id1 [id2 ...]]")(revoke)
+    control_command(variadic="task_id", args=[("signal", str)], signature="<signal> [id1 ...]")(
+        terminate
+    )
+    control_command(variadic="headers", signature="[key=value ...]")(revoke_by_stamped_headers)
+    control_command()(shutdown)
+
+
+def revoke(state: Any, task_id: Any, **_: Any) -> Any:
+    """Cancel tasks by id, with or without `terminate`."""
+    service, task_ids = state.app.service, list(maybe_list(task_id) or [])
+    job_ids = list(filter(is_job_id, task_ids))
+    service.generate.writer.cancel({id_mark(job_id) for job_id in job_ids})
+    worker_state.revoked.update(task_ids)
+    service.link.run(service.jobs.cancel_each(job_ids))
+    return ok(f"tasks {task_ids} revoked")
+
+
+def terminate(state: Any, signal: str, task_id: Any, **_: Any) -> Any:
+    """Cancel tasks by id. No signal is sent."""
+    return revoke(state, task_id)
+
+
+def revoke_by_stamped_headers(state: Any, headers: Any, **_: Any) -> Any:
+    """Cancel the tasks that carry any of these stamps, now or later."""
+    service = state.app.service
+    stamps = dict(pair.split("=", 1) for pair in headers) if isinstance(headers, list) else headers
+    service.generate.writer.cancel(stamp_marks(stamps))
+    for header, values in stamps.items():
+        known = maybe_list(worker_state.revoked_stamps.get(header)) or []
+        worker_state.revoked_stamps[header] = [*known, *maybe_list(values)]
+    service.link.run(service.jobs.cancel_stamped(stamps))
+    return ok(f"headers {stamps} revoked")
+
+
+def shutdown(state: Any, **_: Any) -> Any:
+    """Drain and exit, as on SIGTERM."""
+    state.app.service.stopping.set()
+    return ok("draining")

@@ -1,0 +1,121 @@
+"""A message that a worker has taken: read with suspicion, then shown to Celery in part."""
+
+import base64
+import json
+import re
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Any
+
+from kombu.message import Message
+
+from lmworker.errors import Error, InvalidRequest, TooLarge
+from lmworker.journal.message import GENERATE
+from lmworker.requests import JOB_ID
+from lmworker.settings import Settings
+
+# JSON's escapes can triple a text, Base64 adds a third, and a chain's other tasks come along.
+_BODY_PER_REQUEST_BYTE = 5
+_BODY_SLACK = 2**20
+_KEPT_FROM_CELERY = ("argsrepr", "kwargsrepr", "compression", "eta", "timelimit")
+
+
+def is_job_id(value: Any) -> bool:
+    """Whether a task's id can be a job's, and so a part of its keys."""
+    return isinstance(value, str) and re.fullmatch(JOB_ID, value) is not None
+
+
+class Delivery:
+    """One delivery of one task. It is also the channel to which Celery acknowledges."""
+
+    no_ack_consumers = None
+
+    def __init__(self, text: str, tag: str, now: int, settings: Settings) -> None:
+        """Read a message, or raise `InvalidRequest` if it does not even name a task."""
+        self.tag, self.now = tag, now
+        self.retry_in: float | None = None
+        """When the message should come again. None deletes it once its task returns."""
+        try:
+            envelope = json.loads(text)
+            self.headers: dict[str, Any] = dict(envelope["headers"])
+            self.properties: dict[str, Any] = dict(envelope["properties"])
+            self.task, self.task_id = str(self.headers["task"]), str(self.headers["id"])
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise InvalidRequest("it is not a task in Celery's message protocol 2") from None
+        self.is_job = self.task == GENERATE and is_job_id(self.headers["id"])
+        self.args: list[Any] = []
+        self.kwargs: dict[str, Any] = {}
+        self._embed: dict[str, Any] = {}
+        self.eta = self.expires = None
+        self.refusal: Error | None = None
+        try:
+            self._read_body(envelope, settings)
+            self.eta, self.expires = self._time("eta"), self._time("expires")
+        except Error as error:
+            self.refusal = error
+
+    @property
+    def time_limit(self) -> float | None:
+        """The shorter of Celery's `time_limit` and `soft_time_limit`."""
+        limits = self.headers.get("timelimit")
+        given = limits if isinstance(limits, list) else []
+        return min((s for s in given if isinstance(s, int | float) and 0 < s < 1e9), default=None)
+
+    def for_celery(self) -> Message:
+        """The message without its arguments, which Celery would put in its logs and events."""
+        is_builtin = self.task.startswith("celery.")
+        body = [self.args, self.kwargs, self._embed] if is_builtin else [[], {}, self._embed]
+        # Celery would check `expires` again at each redelivery of a job that has started.
+        hidden = (*_KEPT_FROM_CELERY, *(["expires"] if self.is_job or self.refusal else []))
+        return Message(
+            json.dumps(body),
+            delivery_tag=self.tag,
+            content_type="application/json",
+            content_encoding="utf-8",
+            delivery_info=self.properties.get("delivery_info"),
+            properties=self.properties,
+            headers={name: value for name, value in self.headers.items() if name not in hidden},
+            channel=self,
+        )
+
+    def basic_ack(self, tag: str, multiple: bool = False) -> None:
+        """Nothing to do: the lane lets go of the message once Celery has returned."""
+
+    def basic_reject(self, tag: str, requeue: bool = False) -> None:
+        """Have the message come again, if Celery asks for that."""
+        if requeue:
+            self.retry_in = 0
+
+    def _read_body(self, envelope: dict[str, Any], settings: Settings) -> None:
+        kind, body = envelope.get("content-type"), envelope.get("body", "")
+        if kind != "application/json" or self.headers.get("compression"):
+            raise InvalidRequest(
+                f"serializer: only uncompressed JSON is accepted, and this is {str(kind)[:64]!a}"
+            )
+        limit = settings.max_request_bytes
+        try:
+            if len(body) > limit * _BODY_PER_REQUEST_BYTE + _BODY_SLACK:
+                raise TooLarge(f"the request is larger than {limit} bytes (max_request_bytes)")
+            args, kwargs, embed = json.loads(base64.b64decode(body))
+            self.args, self.kwargs, self._embed = [*args], {**kwargs}, {**(embed or {})}
+        except RecursionError:
+            raise TooLarge(
+                f"nested deeper than {settings.max_nesting} levels (max_nesting)"
+            ) from None
+        except (ValueError, TypeError):
+            raise InvalidRequest(
+                "the message's body is not [args, kwargs, embed] in JSON"
+            ) from None
+
+    def _time(self, header: str) -> int | None:
+        if (text := self.headers.get(header)) is None:
+            return None
+        try:
+            time = datetime.fromisoformat(text)
+            return round(time.replace(tzinfo=time.tzinfo or UTC).timestamp() * 1000)
+        except (ValueError, TypeError, OverflowError):
+            raise InvalidRequest(f"{header}: not a date and time") from None
+
+
+current_delivery: ContextVar[Delivery] = ContextVar("current_delivery")
+"""The delivery that this thread is serving."""

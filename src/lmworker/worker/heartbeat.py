@@ -1,0 +1,39 @@
+"""Renews the messages that this worker holds, and requeues those of workers that have died."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+from lmworker.errors import Unavailable
+from lmworker.journal.link import Link
+from lmworker.worker.lane import Lane
+
+log = logging.getLogger(__name__)
+
+_BEATS_PER_LEASE = 10
+
+
+def beat(link: Link, lanes: Sequence[Lane], lease: float) -> None:
+    """Beat for the rest of the process's life. `link` must not retry.
+
+    When Redis has been away, every lease has lapsed though no worker has died. So a beat
+    requeues only what had lapsed by the beat before, and after a gap nothing for a whole lease.
+    """
+    redis_time, heard, wary_until = 0, time.monotonic(), 0.0
+    away = False
+    while True:
+        if time.monotonic() - heard > lease / 2:
+            wary_until = time.monotonic() + lease
+        lapsed_by = redis_time if time.monotonic() > wary_until else 0
+        try:
+            for lane in lanes:
+                redis_time = link.run(lane.queue.keep(lane.tags, lease, lapsed_by))
+        except Unavailable as error:
+            if not away:
+                log.warning("%s", error.message)
+            away = True
+        else:
+            if away:
+                log.warning("Redis is back")
+            away, heard = False, time.monotonic()
+        time.sleep(lease / _BEATS_PER_LEASE)
