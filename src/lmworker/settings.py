@@ -67,7 +67,7 @@ class ClientSettings(BaseModel):
             return cls.model_validate(values)
         except ValidationError as error:
             fault = error.errors()[0]
-            name, cause = fault["loc"][0], fault["msg"].removeprefix("Value error, ")
+            name, cause = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
             shown = "" if name == "redis_url" else f" (got {fault['input']!r})"
             raise ConfigError(f"{name}: {cause}{shown}") from None
 

@@ -59,7 +59,7 @@ class Address:
         query = dict(parse_qsl(parts.query))
         if "ssl_cert_reqs" in query:
             query["ssl_cert_reqs"] = query["ssl_cert_reqs"].lower().removeprefix("cert_")
-        database = int(parts.path.strip("/") or query.get("db", 0))
+        database = int(parts.path.strip("/") or query.get("db", "0"))
         place = f"{parts.scheme}://{parts.hostname or 'localhost'}:{parts.port or 6379}/{database}"
         return cls(place, parts._replace(query=urlencode(query)).geturl())
 

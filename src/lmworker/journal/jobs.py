@@ -57,7 +57,8 @@ class Jobs:
                 *(job_id, digest(request), json.dumps(request), message.id_mark(job_id)),
                 *(queue.name, queue.list_for(priority), ticket, milliseconds(expires)),
                 *self.retentions(request.get("retention")),
-                *(limit, len(queue.lists), *queue.lists),
+                *(limit, len(queue.lists)),
+                *queue.lists,
             ],
         )
         if verdict == "conflict":

@@ -88,5 +88,6 @@ class SharedRead:
         entries = {key: steps.entries(reply) for key, reply in found.items()}
         for future, step in asked.items():
             new = [entry for entry in entries.get(step.key, ()) if entry[0] > step.after]
-            if new and self._waiting.pop(future, None):
+            if new and future in self._waiting:
+                del self._waiting[future]
                 future.set_result(new)

@@ -37,7 +37,7 @@ class Decoder:
         return self._give(self._decode(self._window))
 
     def _give(self, text: str) -> str:
-        new = text[len(commonprefix([text, self._given])) :]
+        new = text[len(commonprefix([text, self._given])) :]  # noqa: RUF071
         del self._window[: self._settled]
         self._settled, self._given = len(self._window), self._decode(self._window)
         return new

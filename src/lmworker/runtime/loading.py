@@ -74,9 +74,8 @@ def _locate(settings: Settings) -> tuple[str, Path]:
 
 
 def _load_model(source: str, dtype: torch.dtype, where: dict[str, Any]) -> Any:
-    model, report = AutoModelForCausalLM.from_pretrained(
-        source, dtype=dtype, output_loading_info=True, **where
-    )
+    load: Any = AutoModelForCausalLM.from_pretrained
+    model, report = load(source, dtype=dtype, output_loading_info=True, **where)
     # transformers fills missing weights at random, and such a model answers in nonsense.
     if missing := sorted(report["missing_keys"]):
         raise ConfigError(f"model: {source} lacks {len(missing)} weights, such as {missing[0]}")

@@ -132,4 +132,5 @@ def _slots(span: Span) -> NDArray[np.int64]:
 
 
 def _gather(source: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-    return source.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
+    rows: torch.Tensor = source.index_select(0, places.flatten()).unflatten(0, places.shape)
+    return rows.transpose(1, 2)

@@ -1,0 +1,213 @@
+"""Redis goes away, fills up, or forgets."""
+
+import asyncio
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import lmworker
+from tests.support.checker import sound
+from tests.support.fleet import await_tokens
+from tests.support.scripted import text_for, tokens_for
+from tests.support.servers import need
+from tests.support.waiting import free_port, until
+
+
+async def read_async(url, job_id):
+    async with lmworker.AsyncClient(url) as client:
+        return "".join([text async for text in (await client.job(job_id)).stream()])
+
+
+def test_everyone_rides_out_a_30_second_restart(fleet, client, server, redis):
+    fleet.start(), fleet.worker(), fleet.workers[0].ready()
+    counts = (300, 3200)  # one ends during the outage, and one after it
+    jobs = [client.generate(prompt="x", seed=1, max_tokens=count) for count in counts]
+    with ThreadPoolExecutor() as pool:
+        blocking = [pool.submit(lambda job=job: "".join(job.stream())) for job in jobs]
+        awaited = [pool.submit(asyncio.run, read_async(fleet.url, job.id)) for job in jobs]
+        await_tokens(jobs[1], 50)
+        server.kill()
+        time.sleep(30)
+        server.start()
+        for count, job, *readers in zip(counts, jobs, blocking, awaited, strict=True):
+            assert [reader.result(60) for reader in readers] == [text_for(1, count)] * 2
+            assert "resume" not in sound(redis, job.id, tokens_for(1, count)).types
+    job = client.generate(prompt="x", max_tokens=50_000)
+    await_tokens(job, 100)
+    fleet.celery().control.revoke(job.id)
+    assert job.result(timeout=10).finish_reason == "cancelled"
+
+
+def test_dropped_connections_cost_nothing(fleet, client, redis):
+    fleet.worker()
+    job, text = client.generate(prompt="x", seed=1, max_tokens=200), ""
+    for index, piece in enumerate(job.stream(timeout=20)):
+        text += piece
+        if index % 20 == 0:
+            redis.client_kill_filter(_type="normal", skipme=True)
+            redis.client_kill_filter(_type="pubsub")
+    assert text == text_for(1, 200)
+    assert "resume" not in sound(redis, job.id, tokens_for(1, 200)).types
+
+
+def test_a_full_redis_refuses_new_jobs_and_ends_running_ones(fleet, client, redis):
+    worker = fleet.worker()
+    job = client.generate(prompt="x", seed=1, max_tokens=50_000)
+    await_tokens(job, 5)
+    redis.config_set("maxmemory", 1)
+    with pytest.raises(lmworker.Unavailable, match="out of memory"):
+        client.generate(prompt="x")
+    with pytest.raises(lmworker.Unavailable, match="out of memory"):
+        list(job.stream(timeout=30))
+    redis.config_set("maxmemory", 0)
+    sound(redis, job.id, tokens_for(1, 50_000))
+    assert client.generate(prompt="say:ok").result(timeout=10).text == "ok"
+    assert worker.alive
+
+
+def lose_everything(redis, key):
+    redis.flushall()
+
+
+def lose_the_stream(redis, key):
+    redis.delete(f"{key}:events")
+
+
+def lose_the_tail(redis, key):
+    """As a failover to a replica that lags would."""
+    redis.eval(
+        """local kept = redis.call('XRANGE', KEYS[1], '-', '2-0')
+        redis.call('DEL', KEYS[1])
+        for _, entry in ipairs(kept) do redis.call('XADD', KEYS[1], entry[1], unpack(entry[2])) end
+        redis.call('HSET', KEYS[2], 'seq', 2)""",
+        *(2, f"{key}:events", f"{key}:record"),
+    )
+
+
+@pytest.mark.parametrize("loss", [lose_everything, lose_the_stream, lose_the_tail])
+@pytest.mark.parametrize("worker_dies", [False, True])
+def test_a_damaged_journal_is_an_error_never_another_answer(
+    fleet, client, redis, loss, worker_dies
+):
+    worker = fleet.worker()
+    job = client.generate(prompt="x", max_tokens=300)
+    events = job.events(timeout=20)
+    while next(events).seq < 10:
+        pass
+    if worker_dies:
+        worker.kill()
+    loss(redis, f"lmworker:job:{job.id}")
+    if worker_dies:
+        fleet.worker()
+    with pytest.raises((lmworker.Unavailable, lmworker.NotFound), match="Redis has lost"):  # noqa: PT012
+        if loss is lose_the_stream:
+            list(job.stream(timeout=20))
+        for event in events:
+            if event.type == "error":
+                raise event.exception()
+
+
+def test_another_celery_app_on_the_database_is_left_alone(fleet, client, redis, tmp_path):
+    (tmp_path / "theirs.py").write_text(
+        "import time, celery\n"
+        f"app = celery.Celery(broker='{fleet.url}', backend='{fleet.url}')\n"
+        "@app.task(name='slow', acks_late=True)\n"
+        "def slow():\n"
+        "    runs = app.backend.client.incr('runs')\n"
+        "    time.sleep(4)\n"
+        "    return runs\n"
+    )
+    fleet.worker(lease=1)
+    command = [sys.executable, "-m", "celery", "-A", "theirs", "worker", "-P", "threads"]
+    with subprocess.Popen([*command, "--without-mingle"], cwd=tmp_path) as theirs:
+        try:
+            sent = fleet.celery().send_task("slow")
+            assert client.generate(prompt="say:ok").result(timeout=10).text == "ok"
+            assert (sent.get(timeout=30), redis.get("runs"), redis.llen("celery")) == (1, "1", 0)
+        finally:
+            theirs.kill()
+
+
+def works_in_secret(fleet):
+    worker, client = fleet.worker(log_level="debug"), fleet.client()
+    assert client.generate(prompt="say:ok").result(timeout=10).text == "ok"
+    assert client.tokenize(text="a").token_ids == [97]
+    assert "sesame" not in worker.log
+
+
+def test_a_password_and_a_database_number_work_and_stay_secret(start_redis, fleet_on):
+    server = start_redis("--requirepass", "open@sesame")
+    fleet = fleet_on(f"redis://:open%40sesame@127.0.0.1:{server.port}/3")
+    works_in_secret(fleet)
+    inspect = fleet.celery().control.inspect(limit=1, timeout=10)
+    shown = str([inspect.stats()["w0@test"], inspect.conf()["w0@test"], inspect.report()])
+    assert "sesame" not in shown
+    wrong = fleet.start(redis_url=f"redis://:shut-sesame@127.0.0.1:{server.port}")
+    assert wrong.exit_code() == 69
+    assert "check the password" in wrong.log
+    assert "sesame" not in wrong.log
+
+
+@pytest.mark.parametrize("scheme", ["unix", "redis+socket"])
+def test_a_unix_socket_works(start_redis, fleet_on, tmp_path_factory, scheme):
+    path = tmp_path_factory.mktemp("s") / "s"
+    start_redis("--unixsocket", str(path), "--requirepass", "sesame")
+    until(path.exists)
+    works_in_secret(fleet_on(f"{scheme}://:sesame@{path}"))
+
+
+def test_tls_works_and_checks_the_certificate(start_redis, fleet_on, tmp_path):
+    key, certificate, port = str(tmp_path / "key"), str(tmp_path / "cert"), free_port()
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        [need("openssl"), *request.split(), "-keyout", key, "-out", certificate], check=True
+    )
+    start_redis(
+        *("--tls-port", str(port), "--tls-auth-clients", "no", "--requirepass", "sesame"),
+        *("--tls-cert-file", certificate, "--tls-key-file", key),
+    )
+    url = f"rediss://:sesame@127.0.0.1:{port}/0"
+    works_in_secret(fleet_on(f"{url}?ssl_cert_reqs=CERT_REQUIRED&ssl_ca_certs={certificate}"))
+    with pytest.raises(lmworker.Unavailable, match="CERTIFICATE_VERIFY_FAILED"):
+        lmworker.Client(url).generate(prompt="x")
+
+
+def test_sentinel_works_across_a_failover(start_redis, fleet_on, tmp_path):
+    secret = (
+        "--requirepass",
+        "sesame",
+        "--masterauth",
+        "sesame",
+        "--repl-diskless-sync-delay",
+        "0",
+    )
+    master = start_redis(*secret)
+    start_redis(*secret, "--replicaof", "127.0.0.1", str(master.port))
+    config = tmp_path / "sentinel.conf"
+    config.write_text(
+        f"sentinel monitor main 127.0.0.1 {master.port} 1\n"
+        "sentinel auth-pass main sesame\n"
+        "sentinel down-after-milliseconds main 500\n"
+    )
+    sentinel = start_redis("--sentinel", config=config)
+    fleet = fleet_on(f"sentinel://:sesame@127.0.0.1:{sentinel.port}/0?master_name=main")
+    works_in_secret(fleet)
+    client = fleet.client()
+    client.capabilities()
+    replicas = lambda: sentinel.client.sentinel_slaves("main")  # noqa: E731
+    until(lambda: [replica for replica in replicas() if replica["master-link-status"] == "ok"])
+    master.kill()
+    assert client.generate(prompt="say:again").result(timeout=60).text == "again"
+
+
+def test_a_cluster_is_refused_by_name(start_redis, fleet_on):
+    node = start_redis("--cluster-enabled", "yes", "--cluster-port", str(free_port()))
+    node.client.execute_command("CLUSTER ADDSLOTSRANGE", 0, 16383)
+    fleet = fleet_on(node.url)
+    with pytest.raises(lmworker.Unavailable, match="Redis Cluster"):
+        fleet.client().generate(prompt="x")
+    assert fleet.start().exit_code() == 69
+    assert "Redis Cluster" in fleet.workers[0].log

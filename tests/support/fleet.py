@@ -1,0 +1,94 @@
+"""Worker processes, and the clients that talk to them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from celery import Celery
+
+from lmworker import Client
+from tests.support.waiting import until
+
+ROOT = Path(__file__).parents[2]
+SCRIPTED = [sys.executable, "-m", "tests.support.scripted"]
+LMWORKER = [sys.executable, "-m", "lmworker"]
+
+
+class WorkerProcess:
+    def __init__(self, command, environment, log_path):
+        self.name, self._log_path = environment.get("LMWORKER_NAME"), log_path
+        with log_path.open("wb") as log:
+            self.process = subprocess.Popen(
+                command, env={**os.environ, **environment}, cwd=ROOT, stdout=log, stderr=log
+            )
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    @property
+    def alive(self):
+        return self.process.poll() is None
+
+    def ready(self):
+        until(lambda: " is ready " in self.log or not self.alive, 120, "the worker to be ready")
+        assert " is ready " in self.log, self.log
+        return self
+
+    def signal(self, number):
+        self.process.send_signal(number)
+
+    def exit_code(self, seconds=30):
+        return self.process.wait(seconds)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Fleet:
+    def __init__(self, url, folder):
+        self.url, self.folder = url, folder
+        self.workers, self._open = [], []
+
+    def start(self, command=SCRIPTED, step=0.01, load=0, **settings):
+        """A worker, which may not be ready yet."""
+        name = f"w{len(self.workers)}"
+        own = {"lease": 1.5, "model": "scripted", "name": f"{name}@test"}
+        settings = {"redis_url": self.url, **own, **settings}
+        environment = {f"LMWORKER_{key.upper()}": str(value) for key, value in settings.items()}
+        environment.update(SCRIPTED_STEP_SECONDS=str(step), SCRIPTED_LOAD_SECONDS=str(load))
+        self.workers.append(WorkerProcess(command, environment, self.folder / f"{name}.log"))
+        return self.workers[-1]
+
+    def worker(self, **options):
+        return self.start(**options).ready()
+
+    def named(self, name):
+        return next(worker for worker in self.workers if worker.name == name)
+
+    def client(self, **settings):
+        self._open.append(Client(self.url, **settings))
+        return self._open[-1]
+
+    def celery(self):
+        """A stock client, as one that has never installed lmworker would make it."""
+        self._open.append(Celery(broker=self.url, backend=self.url, set_as_current=False))
+        return self._open[-1]
+
+    def close(self):
+        for worker in self.workers:
+            worker.kill()
+        for client in self._open:
+            client.close()
+
+
+def await_tokens(job, count):
+    """Read a job's events until it has this many tokens, and return them."""
+    seen = []
+    for event in job.events(timeout=30):
+        seen.append(event)
+        if sum(len(event.token_ids) for event in seen if event.type == "chunk") >= count:
+            return seen
+    raise AssertionError(f"the job ended first: {seen[-1]}")
