@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from lmworker.errors import ConfigError
 
@@ -51,6 +51,13 @@ class ClientSettings(BaseModel):
     """The most characters in a stop string."""
     max_nesting: Annotated[int, Field(ge=5, le=128)] = 64
     """The deepest nesting of lists and objects in a request."""
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_switch_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("takes a value, not true or false")
+        return value
 
     @classmethod
     def load(cls, given: Mapping[str, Any], config: Path | None = None) -> Self:

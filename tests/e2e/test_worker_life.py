@@ -125,3 +125,12 @@ def test_under_load_tokens_share_chunks(fleet, client, redis):
     fleet.worker(max_jobs=32, step=0.002)
     jobs[-1].result(timeout=30)
     assert sound(redis, jobs[-1].id, tokens_for(1, 300)).types.count("chunk") < 100
+
+
+def test_a_malformed_control_message_leaves_the_worker_listening(fleet, client):
+    worker, control = fleet.worker(), fleet.celery().control
+    control.broadcast("ping", reply=False, pattern="(", matcher="pcre")
+    until(lambda: "Control command error" in worker.log)
+    until(lambda: control.ping(timeout=0.5))
+    assert client.generate(prompt="say:ok").result(timeout=10).text == "ok"
+    assert worker.alive

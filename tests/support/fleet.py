@@ -81,6 +81,9 @@ class Fleet:
         for worker in self.workers:
             worker.kill()
         for client in self._open:
+            if isinstance(client, Celery):
+                # An AsyncResult unsubscribes as it is collected, for 20 s if its Redis is gone.
+                client.backend.result_consumer.cancel_for = lambda task_id: None
             client.close()
 
 

@@ -11,6 +11,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import (
     AuthenticationError,
     AuthorizationError,
+    ClusterCrossSlotError,
     ClusterError,
     MasterDownError,
     OutOfMemoryError,
@@ -65,7 +66,7 @@ class Patience:
             cause = "refused the login; check the password in the URL"
         elif isinstance(error, OutOfMemoryError):
             cause = "is out of memory; raise its maxmemory or shorten the retention"
-        elif isinstance(error, ClusterError) or "cluster" in str(error).lower():
+        elif isinstance(error, ClusterError | ClusterCrossSlotError) or "cluster" in str(error).lower():
             cause = "is a Redis Cluster, which is not supported; use Redis or Sentinel"
         elif not isinstance(error, _PASSING):
             cause = f"refused a command: {error}"

@@ -12,22 +12,41 @@ from kombu.transport import redis as stock
 from lmworker.journal.address import Address
 from lmworker.journal.link import connect
 
+# Celery sends its broker settings to any monitor as JSON, so they hold only a key into this.
+_ADDRESSES: dict[str, Address] = {}
 
-def display_url(address: Address) -> str:
-    """What Celery takes for the broker's URL. It is shown, and never dialled."""
+
+def broker_settings(address: Address) -> dict[str, Any]:
+    """Celery's settings for a broker at `address`. Their URL is shown, and never dialled."""
+    _ADDRESSES[address.place] = address
     options = address.options
     host, port = options.get("host", "localhost"), options.get("port", 6379)
-    return f"redis://{f'[{host}]' if ':' in host else host}:{port}/{options.get('db', 0)}"
+    url = f"redis://{f'[{host}]' if ':' in host else host}:{port}/{options.get('db', 0)}"
+    return {
+        # CELERY_BROKER_URL, which another app on the host may have set, outranks broker_url.
+        "broker_read_url": url,
+        "broker_write_url": url,
+        "broker_transport": f"{__name__}:Transport",
+        "broker_transport_options": {"place": address.place},
+    }
 
 
-def transport_for(address: Address) -> type:
-    """A transport class that connects to `address`."""
+class _Channel(stock.Channel):
+    def _get_pool(self, asynchronous: bool = False) -> Any:
+        address = _ADDRESSES[self.connection.client.transport_options["place"]]
+        database = address.options.get("db", 0)
+        self.keyprefix_fanout: str = self.keyprefix_fanout.format(db=database)
+        self._owner = connect(redis, address, decode=False)
+        return self._owner.connection_pool
 
-    class Channel(stock.Channel):
-        def _get_pool(self, asynchronous: bool = False) -> Any:
-            database = address.options.get("db", 0)
-            self.keyprefix_fanout: str = self.keyprefix_fanout.format(db=database)
-            self._owner = connect(redis, address, decode=False)
-            return self._owner.connection_pool
+    def _basic_cancel(self, consumer_tag: str) -> None:
+        # After a malformed control message, kombu puts this off until Celery has closed the
+        # channel, and what it then raises would end the worker.
+        if not self.closed:
+            super()._basic_cancel(consumer_tag)  # type: ignore[no-untyped-call]
 
-    return type("Transport", (stock.Transport,), {"Channel": Channel})
+
+class Transport(stock.Transport):
+    """Connects to the address that `broker_settings` was given."""
+
+    Channel = _Channel

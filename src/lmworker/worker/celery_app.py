@@ -12,7 +12,7 @@ from lmworker.settings import Settings
 from lmworker.worker import control
 from lmworker.worker.backend import JournalBackend
 from lmworker.worker.boot import Worker
-from lmworker.worker.broker import display_url, transport_for
+from lmworker.worker.broker import broker_settings
 from lmworker.worker.celery_tasks import register_tasks
 from lmworker.worker.consumer import Consumer, InlinePool
 from lmworker.worker.service import Load, Service, load_model
@@ -38,10 +38,7 @@ def create_app(settings: Settings, load: Load = load_model) -> App:
     app.service = Service(settings, load)
     app.backend_cls = JournalBackend
     app.conf.update(
-        # CELERY_BROKER_URL, which another app on the host may have set, outranks broker_url.
-        broker_read_url=display_url(address),
-        broker_write_url=display_url(address),
-        broker_transport=transport_for(address),
+        **broker_settings(address),
         broker_connection_retry_on_startup=True,
         accept_content=["json"],
         result_expires=settings.result_retention,
