@@ -1,0 +1,136 @@
+"""Real and tiny random models, and a way to drive a runtime with no queue."""
+
+import functools
+import threading
+
+import torch
+import transformers
+
+from lmworker.runtime.generation import Generation
+from lmworker.runtime.loading import load
+from lmworker.settings import Settings
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+
+_SHAPE = {
+    **{"vocab_size": 300, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2},
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512},
+    **{"initializer_range": 0.2, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0},
+}
+TINY = {
+    "llama": {},
+    "llama3": {
+        "model_type": "llama",
+        **{"attention_bias": True, "mlp_bias": True, "hidden_size": 72, "head_dim": 48},
+        "rope_parameters": {
+            **{"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "low_freq_factor": 1.0},
+            **{"high_freq_factor": 4.0, "original_max_position_embeddings": 32},
+        },
+    },
+    "qwen2": {"intermediate_size": 101, "tie_word_embeddings": True},
+    "qwen3": {"head_dim": 32},
+    "mistral": {"sliding_window": 24},
+    "gemma3_text": {
+        **{"head_dim": 16, "sliding_window": 24, "tie_word_embeddings": False},
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    # Packing would break each of these.
+    "lfm2": {"layer_types": ["conv", "full_attention"], "tie_word_embeddings": False},
+    "gemma2": {"head_dim": 16, "attn_logit_softcapping": 2.0, "tie_word_embeddings": False},
+    "dynamic_rope": {
+        "model_type": "llama",
+        "rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0},
+    },
+}
+UNPACKABLE = ("lfm2", "gemma2", "dynamic_rope")
+
+
+def tiny_tokenizer(**options):
+    """SentencePiece's habits: a BOS, a space before the first word, and bytes for the rest."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += [*"▁abcdefghijklmnopqrstuvwxyz", "▁a", "▁t", "he", "▁the"]
+    merges = [("▁", "a"), ("▁", "t"), ("h", "e"), ("▁t", "he")]
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    return transformers.LlamaTokenizer(vocabulary, merges, add_bos_token=True, **options)
+
+
+def save_tiny(name, folder, seed=0, **changes):
+    config = transformers.AutoConfig.for_model(
+        **{"model_type": name, **_SHAPE, **TINY[name], **changes}
+    )
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for weight in model.parameters():
+        if weight.ndim == 1:  # norms and biases start as ones and zeros, which would hide faults
+            weight.data += torch.randn_like(weight) * 0.2
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@functools.lru_cache(maxsize=1)
+def stock(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+
+def stock_greedy(model, prompt_ids, count, **options):
+    ids = torch.tensor([prompt_ids])
+    limits = {"max_new_tokens": count, "eos_token_id": None, "pad_token_id": 0}
+    output = stock(model).generate(
+        ids, attention_mask=torch.ones_like(ids), do_sample=False, **limits, **options
+    )
+    return output[0, len(prompt_ids) :].tolist()
+
+
+class Served:
+    """A runtime whose engine is running."""
+
+    def __init__(self, model, **settings):
+        chosen = {"model": model, "device": "cpu", "dtype": "float32", **settings}
+        self.runtime = load(Settings.load(chosen))
+        self.engine, self.steps, self.fault = self.runtime.engine, 0, None
+        self._stepped = threading.Condition()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def start(self, after=(), **request):
+        generation = Generation(
+            self.runtime.plan({"temperature": 0, **request}), self.runtime.renderer
+        )
+        generation.replay(after, "")
+        self.engine.submit(generation)
+        return generation
+
+    def wait(self, condition):
+        with self._stepped:
+            assert self._stepped.wait_for(lambda: condition() or self.fault, 120)
+
+    def finish(self, *generations):
+        self.wait(lambda: all(generation.over for generation in generations))
+        assert self.fault is None
+        return [generation.token_ids for generation in generations]
+
+    def answer(self, **request):
+        self.finish(generation := self.start(**request))
+        return generation.take()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.engine.stop()
+        self._thread.join()
+
+    def _run(self):
+        try:
+            self.engine.run(self._on_step)
+        except Exception as error:
+            self.fault = error
+            self._on_step()
+
+    def _on_step(self):
+        with self._stepped:
+            self.steps += 1
+            self._stepped.notify_all()

@@ -1,0 +1,161 @@
+"""The journal and the generate task, on fakeredis and the scripted engine."""
+
+import json
+import threading
+
+import fakeredis
+import pytest
+
+import lmworker
+from lmworker.journal.claims import Bid, Claims, Write
+from lmworker.settings import Settings
+from lmworker.tasks.generate import GenerateTask, NotHere
+from tests.support import scripted
+from tests.support.checker import Journal, sound
+
+SETTINGS = Settings(model="scripted")
+
+
+@pytest.fixture
+def redis():
+    return fakeredis.FakeRedis(decode_responses=True, protocol=2)
+
+
+@pytest.fixture
+def connect(redis):
+    def client(**settings):
+        made = lmworker.Client(**settings)
+        made._link.redis = redis
+        return made
+
+    return client
+
+
+@pytest.fixture
+def client(connect):
+    return connect()
+
+
+@pytest.fixture
+def run(client):
+    return client._link.run
+
+
+@pytest.fixture
+def claims():
+    return Claims(SETTINGS, "worker", "scripted")
+
+
+@pytest.fixture
+def task(client, monkeypatch):
+    monkeypatch.setenv("SCRIPTED_STEP_SECONDS", "0")
+    runtime = scripted.load(SETTINGS)
+    task = GenerateTask(runtime, client._link, SETTINGS, "worker")
+    threading.Thread(target=runtime.engine.run, args=[task.writer.on_step], daemon=True).start()
+    threading.Thread(target=task.writer.run, daemon=True).start()
+    yield lambda job, owner="a": task.run(Bid(job.id, owner, "message"), None)
+    runtime.engine.stop()
+
+
+def lapse(redis, job):
+    redis.hset(f"lmworker:job:{job.id}:record", "lease", 0)
+
+
+def test_a_job_runs_once_however_often_it_is_delivered(client, task, redis):
+    job = client.generate(prompt="say:héllo", metadata={"user": [1]})
+    result = task(job)
+    assert (result.text, result.finish_reason, result.metadata) == ("héllo", "stop", {"user": [1]})
+    assert result.token_ids == [*"héllo".encode(), scripted.END]
+    written = sound(redis, job.id)
+    assert task(job, owner="b") == job.result() == result
+    assert Journal.read(redis, job.id) == written
+
+
+def test_the_same_id_is_the_same_job_or_a_conflict(client, redis):
+    client.generate(prompt="a", job_id="order-1")
+    assert client.generate(prompt="a", job_id="order-1").id == "order-1"
+    with pytest.raises(lmworker.Conflict):
+        client.generate(prompt="b", job_id="order-1")
+    assert redis.llen("lmworker") == 1
+
+
+@pytest.mark.parametrize("job_id", ["", "a:b", "a b", "a\n", "é", "a" * 129])
+def test_an_id_cannot_reach_into_a_key(client, redis, job_id):
+    with pytest.raises(lmworker.InvalidRequest, match="job_id"):
+        client.generate(prompt="a", job_id=job_id)
+    assert redis.keys() == []
+
+
+def test_a_full_queue_refuses_a_job_until_there_is_room(connect):
+    client = connect(max_queue_length=2)
+    first = client.generate(prompt="a", priority=9)
+    client.generate(prompt="b")
+    with pytest.raises(lmworker.QueueFull, match="max_queue_length"):
+        client.generate(prompt="c")
+    first.cancel()
+    assert client.generate(prompt="c").status() == "queued"
+
+
+def test_a_live_lease_puts_off_a_redelivery_and_drops_a_second_send(client, run, claims):
+    job = client.generate(prompt="a")
+    bids = [Bid(job.id, "a", "first"), Bid(job.id, "b", "first"), Bid(job.id, "c", "second")]
+    assert [run(claims.claim(bid))[0] for bid in bids] == ["yours", "later", "drop"]
+
+
+def test_a_lost_claim_can_write_nothing(client, run, claims, redis):
+    job = client.generate(prompt="a")
+    run(claims.claim(Bid(job.id, "old", "message")))
+    lapse(redis, job)
+    _, record = run(claims.claim(Bid(job.id, "new", "message")))
+    assert (record.attempt, record.losses) == (2, 1)
+    assert run(claims.write([Write(job.id, "old", 0, ["{}"])])) == [("fenced", 0)]
+    run(claims.release(job.id, "old", as_loss=False))
+    assert run(claims.write([Write(job.id, "new", 0, ["{}"])])) == [("ok", 1)]
+
+
+def test_a_write_whose_reply_was_lost_can_be_sent_again(client, run, claims, redis):
+    job = client.generate(prompt="a")
+    run(claims.claim(Bid(job.id, "a", "message")))
+    run(claims.write([Write(job.id, "a", 0, ["1", "2"])]))
+    assert run(claims.write([Write(job.id, "a", 0, ["1", "2", "3"])])) == [("ok", 3)]
+    assert Journal.read(redis, job.id).events == [1, 2, 3]
+
+
+def test_a_hand_over_is_not_a_loss(client, run, claims):
+    job = client.generate(prompt="a")
+    run(claims.claim(Bid(job.id, "a", "message")))
+    run(claims.release(job.id, "a", as_loss=False))
+    verdict, record = run(claims.claim(Bid(job.id, "b", "message")))
+    assert (verdict, record.losses) == ("yours", 0)
+
+
+def test_a_forgotten_job_leaves_no_key_and_never_runs(client, task, redis):
+    job = client.generate(prompt="secret")
+    job.forget()
+    assert redis.keys() == []
+    with pytest.raises(NotHere):
+        task(job)
+
+
+def test_readers_skip_types_and_keep_fields_from_a_later_release(client, run, claims):
+    job = client.generate(prompt="a")
+    run(claims.claim(Bid(job.id, "a", "message")))
+    later = [{"type": "novel"}, {"type": "chunk", "text": "x", "token_ids": [1], "mood": "good"}]
+    events = [json.dumps({"job_id": job.id, "seq": at, **e}) for at, e in enumerate(later, 1)]
+    run(claims.write([Write(job.id, "a", 0, events)]))
+    event = next(job.events(timeout=1))
+    assert (event.seq, event.text, event.mood) == (2, "x", "good")
+
+
+def test_a_record_from_a_later_release_is_refused_by_name(client, redis):
+    job = client.generate(prompt="a")
+    redis.hset(f"lmworker:job:{job.id}:record", "v", 99)
+    with pytest.raises(lmworker.Unsupported, match="later release"):
+        job.status()
+
+
+def test_another_key_prefix_is_another_world(connect, redis):
+    job = connect(key_prefix="blue").generate(prompt="a")
+    assert redis.exists(f"blue:job:{job.id}:record")
+    with pytest.raises(lmworker.NotFound):
+        connect().job(job.id)

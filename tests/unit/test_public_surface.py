@@ -1,0 +1,82 @@
+"""The names that outside programs are written against."""
+
+import inspect
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+import lmworker
+from lmworker.requests import EnqueueFields, TokenizeFields
+from lmworker.settings import Settings
+from tests.support.fleet import ROOT
+
+NAMES = """
+    AsyncClient AsyncJob Capabilities ChunkEvent Client ConfigError Conflict ContextLength
+    DetokenizeResult DoneEvent EngineError Error ErrorEvent Event Expired GenerateResult
+    InvalidRequest Job Message ModelChanged NotFound QueueFull RenderResult ResumeEvent StartEvent
+    Timings TokenizeResult TooLarge Unavailable Unsupported WaitTimeout WorkerLost
+"""
+CODES = """
+    invalid_request context_length unsupported too_large expired worker_lost model_changed
+    engine_error conflict queue_full not_found unavailable
+"""
+
+
+def test_the_namespace_is_pinned():
+    assert sorted(lmworker.__all__) == NAMES.split()
+
+
+@pytest.mark.parametrize("code", CODES.split())
+def test_each_code_has_a_public_error_whose_text_starts_with_it(code):
+    error = lmworker.Error.from_code(code, "why")
+    assert (error.code, str(error)) == (code, f"{code}: why")
+    assert type(error) is getattr(lmworker, code.title().replace("_", ""))
+
+
+def test_a_code_from_a_later_release_is_still_an_error():
+    assert str(lmworker.Error.from_code("novel", "why")) == "novel: why"
+
+
+@pytest.mark.parametrize(
+    ("blocking", "asynchronous"),
+    [(lmworker.Client, lmworker.AsyncClient), (lmworker.Job, lmworker.AsyncJob)],
+)
+def test_both_clients_take_the_same_arguments(blocking, asynchronous):
+    def methods(kind):
+        public = [name for name in vars(kind) if not name.startswith("_")]
+        return {name: list(inspect.signature(getattr(kind, name)).parameters) for name in public}
+
+    assert methods(blocking) == {n: a for n, a in methods(asynchronous).items() if n != "aclose"}
+
+
+def test_the_client_and_the_command_line_import_nothing_heavy():
+    code = "import sys, lmworker, lmworker.cli; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "transformers", "numpy", "celery"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("settings.md", Settings.model_fields),
+        ("interface.md", {**EnqueueFields.__annotations__, **TokenizeFields.__annotations__}),
+        ("interface.md", CODES.split()),
+    ],
+    ids=["settings", "fields", "codes"],
+)
+def test_the_reference_names_everything(page, names):
+    quoted = set(re.findall(r"`(\w+)`", (ROOT / "docs" / page).read_text()))
+    assert set(names) <= quoted
+
+
+def test_compose_gives_a_worker_real_settings_and_the_time_to_drain():
+    services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+    worker = services["worker"]
+    ours = [name for name in worker["environment"] if name.startswith("LMWORKER_")]
+    assert {name.removeprefix("LMWORKER_").lower() for name in ours} <= set(Settings.model_fields)
+    assert int(worker["stop_grace_period"].removesuffix("s")) >= Settings().grace + 10
+    ports = [port for service in services.values() for port in service.get("ports", ())]
+    assert all(port.startswith("127.0.0.1:") for port in ports)

@@ -1,0 +1,95 @@
+"""The sampler, against transformers' own processors."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from lmworker import EngineError
+from lmworker.plan import Sampling
+from lmworker.runtime.engines.sampler import Row, sample
+
+SIZE = 600
+
+
+def logits(seed=0, rows=1):
+    return torch.randn(rows, SIZE, generator=torch.Generator().manual_seed(seed)) * 3
+
+
+def row(history=(1,), prompt_length=1, **sampling):
+    return Row(Sampling(**sampling), np.array(history), prompt_length)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 0.5},
+        {"top_k": 5},
+        {"top_p": 0.6},
+        {"top_p": 0.01},
+        {"min_p": 0.1},
+        {"temperature": 1.7, "top_k": 40, "top_p": 0.8, "min_p": 0.05},
+    ],
+    ids=str,
+)
+def test_draws_follow_the_exact_distribution(settings):
+    count, scores = 8000, logits()
+    warpers = {
+        "temperature": transformers.TemperatureLogitsWarper,
+        "top_k": transformers.TopKLogitsWarper,
+        "top_p": transformers.TopPLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,
+    }
+    chain = transformers.LogitsProcessorList(warpers[name](v) for name, v in settings.items())
+    chance = chain(None, scores.clone()).softmax(1)[0].numpy()
+    tokens = sample(scores.expand(count, -1), [row(seed=n, **settings) for n in range(count)])
+    found, expected = np.bincount(tokens, minlength=SIZE), chance * count
+    assert not found[chance == 0].any()
+    assert (abs(found - expected) < 4.5 * np.sqrt(expected) + 3).all()
+
+
+def test_a_draw_depends_on_the_seed_and_the_index_and_not_on_neighbours():
+    scores = logits(rows=40)
+    rows = [row([1] * (1 + n), seed=n % 3, top_p=0.9, temperature=n % 4) for n in range(40)]
+    alone = [sample(scores[at : at + 1], [one])[0] for at, one in enumerate(rows)]
+    assert sample(scores, rows) == alone
+    flat = torch.zeros(40, SIZE)
+    assert len(set(sample(flat, [row([1] * (1 + n), seed=7) for n in range(40)]))) > 30
+
+
+def test_a_seed_gives_the_tokens_that_it_gave_in_every_release():
+    """A job that one release began is finished by the next, so the rule must not move."""
+    scores = torch.sin(torch.arange(SIZE) * 1.0).expand(6, -1) * 4
+    rows = [row([1] * (1 + n), seed=42, top_p=0.7) for n in range(6)]
+    assert sample(scores, rows) == [33, 473, 165, 485, 171, 498]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_penalties_equal_the_reference(seed):
+    scores = logits(seed)
+    history = scores.topk(6).indices[0, np.random.default_rng(seed).integers(6, size=30)][None]
+    expected = scores.clone()
+    expected[0, history[0, 0]] += 1.5
+    expected = transformers.RepetitionPenaltyLogitsProcessor(1.1)(history, expected)
+    counts = torch.bincount(history[0, 20:], minlength=SIZE)
+    expected -= 0.3 * counts + 0.4 * (counts > 0)
+    expected = transformers.NoRepeatNGramLogitsProcessor(3)(history, expected)
+    penalised = row(
+        *(history[0].tolist(), 20),
+        **{"temperature": 0, "logit_bias": {int(history[0, 0]): 1.5}, "no_repeat_ngram_size": 3},
+        **{"repetition_penalty": 1.1, "frequency_penalty": 0.3, "presence_penalty": 0.4},
+    )
+    assert sample(scores, [penalised]) == [int(expected.argmax())]
+    assert torch.equal(scores, logits(seed))
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_fault_in_one_row_is_that_rows_alone(temperature):
+    scores = logits(rows=3)
+    good = row(temperature=temperature)
+    [expected] = sample(scores[:1], [good])
+    scores[1, 5] = torch.nan
+    tokens = sample(scores, [good, good, row(logit_bias={SIZE: 1})])
+    assert tokens[0] == expected
+    assert [type(token) for token in tokens[1:]] == [EngineError, EngineError]

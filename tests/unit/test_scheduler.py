@@ -1,0 +1,95 @@
+"""The scheduler and the page table, against a pool that notes what each slot was computed from."""
+
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lmworker.runtime.engines.batched.pages import PAGE, PageTable, pages_for
+from lmworker.runtime.engines.batched.scheduler import Scheduler
+from lmworker.runtime.engines.batched.sequence import Sequence
+
+# Runs of one token make prompts that share their starts.
+PROMPTS = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 20)), min_size=1, max_size=3).map(
+    lambda runs: [token for token, count in runs for _ in range(count)]
+)
+JOBS = st.fixed_dictionaries(
+    {
+        "prompt": PROMPTS,
+        "salt": st.sampled_from(["", "other"]),
+        "tokens": st.integers(1, 30),
+        "arrives": st.integers(0, 20),
+        "cancelled": st.none() | st.integers(21, 40),
+    }
+)
+
+
+def run_span(pool, span):
+    sequence = span.sequence
+    assert (span.start, span.ids) == (sequence.computed, list(sequence.ids[span.start : span.end]))
+    for position in range(span.end):
+        slot = sequence.pages[position // PAGE], position % PAGE
+        source = sequence.salt, bytes(sequence.ids[: position + 1])
+        if position >= span.start:
+            pool[slot] = source
+        assert pool[slot] == source
+
+
+@given(st.lists(JOBS, min_size=1, max_size=6), st.integers(0, 6), st.integers(1, 40), st.booleans())
+def test_every_job_ends_and_reads_only_what_its_own_ids_give(jobs, spare, budget, share):
+    size = max(pages_for(len(job["prompt"]) + job["tokens"]) for job in jobs) + spare
+    scheduler, pool, live = Scheduler(PageTable(size, share), budget), {}, {}
+    for step in range(3000):
+        for job in jobs:
+            if job["arrives"] == step:
+                live[sequence := Sequence(job["prompt"], job["salt"])] = job
+                scheduler.add(sequence)
+        for sequence, job in list(live.items()):
+            if job["cancelled"] == step or len(sequence.ids) == len(job["prompt"]) + job["tokens"]:
+                scheduler.remove(sequence)
+                del live[sequence]
+        if not live and step > 20:
+            break
+        spans = scheduler.schedule()
+        assert bool(spans) == bool(live)
+        users = Counter(page for sequence in live for page in sequence.pages)
+        assert scheduler.table.free == size - len(users)
+        assert share or set(users.values()) <= {1}
+        for span in spans:
+            run_span(pool, span)
+        for span in spans:
+            scheduler.table.advance(span.sequence, span.end)
+            if span.outputs:
+                span.sequence.ids.append(span.end % 2)
+    assert (live, scheduler.table.free, scheduler.short_of_pages) == ({}, size, False)
+
+
+def serve(scheduler, sequence):
+    scheduler.add(sequence)
+    while sequence.behind:
+        for span in scheduler.schedule():
+            scheduler.table.advance(span.sequence, span.end)
+    return sequence
+
+
+def test_a_long_prompt_takes_only_its_share_of_a_step_beside_a_stream():
+    scheduler = Scheduler(PageTable(200), step_tokens=64)
+    serve(scheduler, Sequence([1])).ids.append(2)
+    scheduler.add(Sequence(range(2000)))
+    assert [len(span.ids) for span in scheduler.schedule()] == [1, 64]
+
+
+def test_a_finished_jobs_full_pages_serve_the_next_with_the_same_salt():
+    scheduler = Scheduler(PageTable(20), step_tokens=64)
+    scheduler.remove(serve(scheduler, Sequence(range(3 * PAGE))))
+    assert serve(scheduler, Sequence(range(3 * PAGE + 1))).cached == 3 * PAGE
+    assert serve(scheduler, Sequence(range(3 * PAGE))).cached == 2 * PAGE
+    assert serve(scheduler, Sequence(range(3 * PAGE), salt="other")).cached == 0
+
+
+def test_when_the_pool_is_full_the_newest_job_makes_way():
+    scheduler = Scheduler(PageTable(2, share=False), step_tokens=64)
+    old, new = (serve(scheduler, Sequence([token] * PAGE)) for token in (1, 2))
+    old.ids.append(1), new.ids.append(2)
+    assert [span.sequence for span in scheduler.schedule()] == [old]
+    assert (list(scheduler.waiting), scheduler.short_of_pages) == ([new], True)

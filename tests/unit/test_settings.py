@@ -1,0 +1,101 @@
+import pytest
+
+from lmworker import Client, ConfigError
+from lmworker.journal.address import Address
+from lmworker.settings import Settings, check_environment
+from tests.support.fleet import ROOT
+
+
+@pytest.fixture
+def load(tmp_path):
+    def from_file(content, **flags):
+        path = tmp_path / "worker.toml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return Settings.load(flags, path)
+
+    return from_file
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "config").iterdir()), ids=lambda path: path.name)
+def test_each_example_loads(path):
+    assert {"model", "queue"} <= Settings.load({}, path).model_fields_set
+
+
+def test_a_flag_outranks_a_variable_which_outranks_the_file(load, monkeypatch):
+    monkeypatch.setenv("LMWORKER_QUEUE", "variable")
+    monkeypatch.setenv("LMWORKER_MODEL", "variable")
+    monkeypatch.setenv("LMWORKER_NAME", "")
+    settings = load('queue="file"\nmodel="file"\nname="file"', queue="flag", model=None)
+    assert (settings.queue, settings.model, settings.name) == ("flag", "variable", "file")
+
+
+def test_a_file_as_windows_saves_it_reads_the_same(load):
+    assert load('\ufeffmax-jobs = 3\r\ndtype = "BF16"\r\n') == load('max_jobs=3\ndtype="bfloat16"')
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        ("max_job = 3", "did you mean 'max_jobs'"),
+        ("[worker]\nmax_jobs = 3", "top level"),
+        ("model = gpt2", "not valid TOML"),
+        ("max_jobs = 0", "max_jobs: .*1"),
+        ("max_jobs = true", "max_jobs: "),
+        ("max_jobs = 1\nmax-jobs = 2", "set twice"),
+        ('dtype = "int3"', "dtype: .*bfloat16.*int3"),
+        ('device = "gpu"', "device: .*cuda:N"),
+        ("lease = nan", "lease: "),
+        ("max_jobs = 3".encode("utf-16"), "save it as UTF-8"),
+    ],
+)
+def test_a_wrong_file_is_refused_with_its_cause(load, content, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        load(content)
+
+
+def test_a_misspelt_variable_or_argument_is_not_ignored(monkeypatch):
+    with pytest.raises(ConfigError, match="did you mean 'key_prefix'"):
+        Client(keyprefix="x")
+    monkeypatch.setenv("LMWORKER_MAX_JOB", "3")
+    with pytest.raises(ConfigError, match="LMWORKER_MAX_JOBS"):
+        check_environment()
+
+
+def test_a_child_process_gets_the_same_settings(monkeypatch):
+    settings = Settings.load({"lease": 2.5, "prefix_cache": False, "chat_template": "a b.jinja"})
+    for name, value in settings.as_environment().items():
+        monkeypatch.setenv(name, value)
+    assert Settings.load({}) == settings
+
+
+@pytest.mark.parametrize(
+    ("url", "place"),
+    [
+        ("redis://", "redis://localhost:6379/0"),
+        ("redis://me:sesame@db.test:7000/2", "redis://db.test:7000/2"),
+        ("rediss://:sesame@db.test?ssl_cert_reqs=CERT_REQUIRED", "rediss://db.test:6379/0"),
+        ("redis+socket://:sesame@/run/r.sock?virtual_host=1", "unix:///run/r.sock"),
+        (
+            "sentinel://:sesame@a.test;sentinel://:sesame@b.test:1/3?master_name=m",
+            "sentinel://a.test:26379;sentinel://b.test:1",
+        ),
+    ],
+)
+def test_an_address_prints_without_its_password(url, place):
+    address = Address.parse(url)
+    assert str(address) == place
+    assert "sesame" not in repr(address) + repr(Settings(redis_url=url))
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        *("localhost:6379", "amqp://:sesame@db.test", "redis://:open/sesame@db.test"),
+        *("redis://:open#sesame@db.test", "redis://:1?sesame@db.test", "sentinel://a.test"),
+        "redis+cluster://:sesame@db.test",
+    ],
+)
+def test_a_wrong_url_is_refused_without_being_quoted(url):
+    with pytest.raises(ConfigError, match="redis_url: ") as refusal:
+        Address.parse(url)
+    assert "sesame" not in str(refusal.value)
