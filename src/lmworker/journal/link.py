@@ -66,7 +66,10 @@ class Patience:
             cause = "refused the login; check the password in the URL"
         elif isinstance(error, OutOfMemoryError):
             cause = "is out of memory; raise its maxmemory or shorten the retention"
-        elif isinstance(error, ClusterError | ClusterCrossSlotError) or "cluster" in str(error).lower():
+        elif (
+            isinstance(error, ClusterError | ClusterCrossSlotError)
+            or "cluster" in str(error).lower()
+        ):
             cause = "is a Redis Cluster, which is not supported; use Redis or Sentinel"
         elif not isinstance(error, _PASSING):
             cause = f"refused a command: {error}"

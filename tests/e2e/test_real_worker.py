@@ -1,0 +1,70 @@
+"""The whole path on real models: a stock Celery client, Redis, a worker process and torch."""
+
+import json
+import signal
+import sys
+
+import pytest
+
+from tests.support.checker import sound
+from tests.support.fleet import LMWORKER, await_tokens
+from tests.support.models import GPT2, SMOL, save_tiny, stock_greedy
+
+REAL = {"command": [*LMWORKER, "worker"], "device": "cpu", "dtype": "float32", "lease": 3}
+CELERY = [sys.executable, "-m", "celery", "-A", "lmworker.worker", "worker"]
+
+
+def test_celerys_own_command_serves_a_stock_client_and_a_subscriber(fleet, client, redis):
+    worker = fleet.worker(**{**REAL, "command": CELERY}, model=GPT2)
+    app, listener = fleet.celery(), redis.pubsub(ignore_subscribe_messages=True)
+    long = {"prompt": "Hello", "max_tokens": 400, "temperature": 0, "ignore_eos": True}
+    for terminate in (False, True):
+        listener.subscribe(f"lmworker:job:{terminate}")
+        sent = app.send_task(
+            "lmworker.generate", [], long, task_id=str(terminate), queue="lmworker"
+        )
+        for message in listener.listen():
+            event = json.loads(message["data"])
+            if event["seq"] == 6:
+                sent.revoke(terminate=terminate)
+            if event["type"] == "done":
+                break
+        assert (event["finish_reason"], sent.state) == ("cancelled", "REVOKED")
+        assert event["generation_tokens"] < 400
+    listener.close()
+    result = app.send_task("lmworker.generate", [], {**long, "max_tokens": 5}, queue="lmworker")
+    assert result.get(timeout=60)["token_ids"] == stock_greedy(GPT2, [15496], 5)
+    assert worker.log.count(" is ready ") == 1
+    worker.signal(signal.SIGTERM)
+    assert worker.exit_code() == 0
+
+
+def test_a_sampled_answer_that_loses_its_worker_equals_an_undisturbed_one(fleet, client, redis):
+    request = {
+        "messages": [{"role": "user", "content": "Tell me about lighthouses."}],
+        **{"max_tokens": 60, "ignore_eos": True, "seed": 7, "temperature": 0.8, "top_p": 0.95},
+        **{"repetition_penalty": 1.1, "frequency_penalty": 0.3},
+    }
+    fleet.start(**REAL, model=SMOL), fleet.worker(**REAL, model=SMOL), fleet.workers[0].ready()
+    whole = client.generate(**request).result(timeout=120)
+    job = client.generate(**request)
+    fleet.named(await_tokens(job, 5)[0].worker).kill()
+    assert "".join(job.stream(timeout=60)) == whole.text
+    assert "resume" in sound(redis, job.id, whole.token_ids).types
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ({"device": "cuda:99"}, "device: "),
+        ({"dtype": "int3"}, "dtype: "),
+        ({"model": "/no/such/folder"}, "model: /no/such/folder is not a folder"),
+        ({"max_context": 513}, "max_context: 513 is past the model's own 512"),
+    ],
+    ids=str,
+)
+def test_a_wrong_setting_is_one_message_and_exit_code_78(fleet, tmp_path, setting, cause):
+    worker = fleet.start(**{**REAL, "model": save_tiny("llama", tmp_path / "model"), **setting})
+    assert worker.exit_code(120) == 78
+    assert cause in worker.log.splitlines()[-1]
+    assert "Traceback" not in worker.log
