@@ -42,8 +42,13 @@ def test_celerys_own_command_serves_a_stock_client_and_a_subscriber(fleet, clien
 def test_a_sampled_answer_that_loses_its_worker_equals_an_undisturbed_one(fleet, client, redis):
     request = {
         "messages": [{"role": "user", "content": "Tell me about lighthouses."}],
-        **{"max_tokens": 60, "ignore_eos": True, "seed": 7, "temperature": 0.8, "top_p": 0.95},
-        **{"repetition_penalty": 1.1, "frequency_penalty": 0.3},
+        "max_tokens": 60,
+        "ignore_eos": True,
+        "seed": 7,
+        "temperature": 0.8,
+        "top_p": 0.95,
+        "repetition_penalty": 1.1,
+        "frequency_penalty": 0.3,
     }
     fleet.start(**REAL, model=SMOL), fleet.worker(**REAL, model=SMOL), fleet.workers[0].ready()
     whole = client.generate(**request).result(timeout=120)

@@ -2,9 +2,9 @@
 
 import signal
 
-import lmworker
 import pytest
 
+import lmworker
 from tests.support.checker import sound
 from tests.support.fleet import await_tokens
 from tests.support.scripted import tokens_for

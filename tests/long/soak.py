@@ -20,7 +20,7 @@ from tests.support.fleet import LMWORKER, Fleet, await_tokens
 from tests.support.models import save_tiny
 from tests.support.servers import RedisServer
 
-RETENTION = 3
+RETENTION = 5
 ROUNDS = 10
 MOST_GROWTH_MIB = 10
 
@@ -58,9 +58,11 @@ def memory(fleet, redis, jobs):
             for _ in range(jobs // ROUNDS)
         ]
         asyncio.run(answer_all(fleet.url, requests, at_once=24))
-        resident.append(round(psutil.Process(worker.process.pid).memory_info().rss / 2**20, 1))
+        used = psutil.Process(worker.process.pid).memory_info()
+        # Pages of libraries are left out: the kernel drops them at will, which could hide a leak.
+        resident.append(round((used.rss - getattr(used, "shared", 0)) / 2**20, 1))
     time.sleep(RETENTION + 1)
-    left = [key for key in redis.scan_iter() if not key.startswith("_kombu.binding.")]
+    left = [key for key in redis.scan_iter() if not key.startswith("_kombu.binding")]
     worker.kill()
     return {"jobs": jobs, "resident_mib": resident, "keys_left": left}
 

@@ -77,8 +77,12 @@ def test_penalties_equal_the_reference(seed):
     expected = transformers.NoRepeatNGramLogitsProcessor(3)(history, expected)
     penalised = row(
         *(history[0].tolist(), 20),
-        **{"temperature": 0, "logit_bias": {int(history[0, 0]): 1.5}, "no_repeat_ngram_size": 3},
-        **{"repetition_penalty": 1.1, "frequency_penalty": 0.3, "presence_penalty": 0.4},
+        temperature=0,
+        logit_bias={int(history[0, 0]): 1.5},
+        no_repeat_ngram_size=3,
+        repetition_penalty=1.1,
+        frequency_penalty=0.3,
+        presence_penalty=0.4,
     )
     assert sample(scores, [penalised]) == [int(expected.argmax())]
     assert torch.equal(scores, logits(seed))
