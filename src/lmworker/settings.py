@@ -109,6 +109,14 @@ class Settings(ClientSettings):
     """The most prompt tokens in a step beside running streams (64 on a CPU, 2048 on a GPU)."""
     prefix_cache: bool = True
     """Reuse the keys and values of a prompt's start that an earlier job computed."""
+    speculation: bool = True
+    """Guess ahead from the text so far, and with any drafter, where that pays."""
+    drafter: Annotated[str, Field(min_length=1)] | None = None
+    """A smaller model with the same tokenizer, to guess ahead with."""
+    native_kernels: bool = True
+    """On a CPU, run the architectures that they cover on lmworker's own kernels."""
+    quantization: Literal["none", "int8"] = "none"
+    """none, or int8 weights, which save memory and change the answers a little."""
     chunk_rate: _Count = 250
     """Chunks a second from the whole worker, past which tokens share chunks."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
@@ -130,7 +138,7 @@ class Settings(ClientSettings):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """debug, info, warning or error."""
 
-    @field_validator("device", "dtype", "engine", "log_level", mode="before")
+    @field_validator("device", "dtype", "engine", "quantization", "log_level", mode="before")
     @classmethod
     def _any_letter_case(cls, value: Any) -> Any:
         word = str(value).strip().lower()

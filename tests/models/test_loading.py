@@ -8,7 +8,7 @@ import torch
 from huggingface_hub import errors as hub
 
 from lmworker import ConfigError
-from lmworker.runtime import devices, loading
+from lmworker.runtime import checkpoint, devices, loading
 from lmworker.settings import Settings
 
 
@@ -60,7 +60,7 @@ def test_the_hubs_refusals_are_explained(monkeypatch, error, complaint):
         request = httpx2.Request("GET", "http://hub.test")
         raise error("403", response=httpx2.Response(403, request=request))
 
-    monkeypatch.setattr(loading, "hf_hub_download", refuse)
+    monkeypatch.setattr(checkpoint, "hf_hub_download", refuse)
     with pytest.raises(ConfigError, match=f"model: a/b .*{complaint}"):
         load("a/b")
 

@@ -27,13 +27,13 @@ _SHAPE = {
     "pad_token_id": 0,
 }
 TINY = {
-    "llama": {},
+    "llama": {"head_dim": 32},
     "llama3": {
         "model_type": "llama",
         "attention_bias": True,
         "mlp_bias": True,
-        "hidden_size": 72,
-        "head_dim": 48,
+        "hidden_size": 96,
+        "head_dim": 96,
         "rope_parameters": {
             "rope_type": "llama3",
             "rope_theta": 5e4,
@@ -43,9 +43,9 @@ TINY = {
             "original_max_position_embeddings": 32,
         },
     },
-    "qwen2": {"intermediate_size": 101, "tie_word_embeddings": True},
+    "qwen2": {"head_dim": 32, "intermediate_size": 101, "tie_word_embeddings": True},
     "qwen3": {"head_dim": 32},
-    "mistral": {"sliding_window": 24},
+    "mistral": {"head_dim": 64, "sliding_window": 24},
     "gemma3_text": {
         "head_dim": 16,
         "sliding_window": 24,

@@ -46,7 +46,12 @@ def memory_for_pool(device: torch.device) -> int:
     """Bytes that the KV pool may take. Main memory is shared with other programs."""
     if device.type == "cuda":
         return int(torch.cuda.mem_get_info(device)[0] * 0.8)
-    return min(psutil.virtual_memory().available, _container_room()) // 4
+    return free_main_memory() // 4
+
+
+def free_main_memory() -> int:
+    """Bytes that this process could still take, within its container's limit."""
+    return min(psutil.virtual_memory().available, _container_room())
 
 
 def _container_room() -> int:

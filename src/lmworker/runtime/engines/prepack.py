@@ -40,7 +40,7 @@ def can_prepack(device: torch.device, dtype: torch.dtype) -> bool:
 
 def prepack(model: torch.nn.Module) -> None:
     """Replace a model's linear layers, one at a time so that memory never doubles."""
-    for parent, name, layer in _layers(model):
+    for parent, name, layer in layers(model):
         if type(layer) is torch.nn.Linear:
             setattr(parent, name, PackedLinear(layer.weight, layer.bias))
         elif type(layer) is Conv1D:
@@ -49,12 +49,13 @@ def prepack(model: torch.nn.Module) -> None:
 
 def unpack(model: torch.nn.Module) -> None:
     """Undo `prepack`, for a model that reads its layers' weights itself."""
-    for parent, name, layer in _layers(model):
+    for parent, name, layer in layers(model):
         if isinstance(layer, PackedLinear):
             setattr(parent, name, layer.unpacked())
 
 
-def _layers(parent: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str, torch.nn.Module]]:
+def layers(parent: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str, torch.nn.Module]]:
+    """Each module below one, with its parent and its name there. The caller may replace it."""
     for name in [name for name, _ in parent.named_children()]:
-        yield from _layers(getattr(parent, name))
+        yield from layers(getattr(parent, name))
         yield parent, name, getattr(parent, name)

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from lmworker.errors import EngineError
-from lmworker.plan import Sampling
+from lmworker.plan import Plan, Sampling
 from lmworker.runtime.engines import draws
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,13 @@ class Row(NamedTuple):
     history: NDArray[np.int64]
     """Every id before it, the prompt's included."""
     prompt_length: int
+
+
+def rows_for(plan: Plan, ids: Sequence[int], guesses: Sequence[int]) -> list[Row]:
+    """The token after `ids`, and the one after each guess."""
+    history = np.concatenate([ids, guesses]) if guesses else np.array(ids)
+    ends = range(len(ids), len(history) + 1)
+    return [Row(plan.sampling, history[:end], len(plan.prompt_ids)) for end in ends]
 
 
 def sample(logits: torch.Tensor, rows: Sequence[Row]) -> list[int | EngineError]:

@@ -13,6 +13,10 @@ from lmworker.runtime.engines.sampler import Row, sample
 from lmworker.runtime.generation import Generation
 
 log = logging.getLogger(__name__)
+_LACKS = (
+    *("batching", "prefix_cache", "speculation", "drafter"),
+    *("native_kernels", "prepacked_weights"),
+)
 
 
 class SequentialEngine(Inbox):
@@ -23,7 +27,7 @@ class SequentialEngine(Inbox):
     def __init__(self, model: Any, context_length: int) -> None:
         super().__init__()
         self.capacity, self.context_length = 1, context_length
-        self.features = {"batching": False, "prefix_cache": False}
+        self.features = dict.fromkeys(_LACKS, False)
         self._model = model
         # The plan has the model's defaults already, and generate() would apply them again.
         model.generation_config = GenerationConfig()

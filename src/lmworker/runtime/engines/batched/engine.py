@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 
-import numpy as np
 import torch
 
 from lmworker.errors import EngineError
@@ -11,7 +10,8 @@ from lmworker.runtime.engines.batched.runner import Runner
 from lmworker.runtime.engines.batched.scheduler import Scheduler
 from lmworker.runtime.engines.batched.sequence import Sequence, Span
 from lmworker.runtime.engines.inbox import Inbox
-from lmworker.runtime.engines.sampler import Row, sample
+from lmworker.runtime.engines.sampler import rows_for, sample
+from lmworker.runtime.engines.speculation.speculator import Speculator
 from lmworker.runtime.generation import Generation
 
 log = logging.getLogger(__name__)
@@ -24,13 +24,14 @@ class BatchedEngine(Inbox):
         self,
         runner: Runner,
         scheduler: Scheduler,
+        speculator: Speculator | None,
         capacity: int,
         context_length: int,
         features: dict[str, bool],
     ) -> None:
         super().__init__()
         self.capacity, self.context_length, self.features = capacity, context_length, features
-        self.runner, self.scheduler = runner, scheduler
+        self.runner, self.scheduler, self.speculator = runner, scheduler, speculator
         self._generations: dict[Sequence, Generation] = {}
         # One page past the table's last is the canary's.
         self._canary = Sequence([0])
@@ -53,6 +54,8 @@ class BatchedEngine(Inbox):
                 self.scheduler.add(sequence)
             self._drop_finished()
             if spans := self.scheduler.schedule():
+                if self.speculator:
+                    spans = self.speculator.extend(spans, self._generations)
                 self._step(spans)
                 self._drop_finished()
             on_step()
@@ -81,20 +84,27 @@ class BatchedEngine(Inbox):
             self._step(spans[len(spans) // 2 :])
 
     def _deliver(self, spans: list[Span], logits: torch.Tensor) -> None:
+        rows = []
         for span in spans:
-            self.scheduler.table.advance(span.sequence, span.end)
-        ready = [span.sequence for span in spans if span.outputs]
-        if not ready:
-            return
-        tokens = sample(logits, [self._row(sequence) for sequence in ready])
-        for sequence, token in zip(ready, tokens, strict=True):
-            generation = self._generations[sequence]
-            if not generation.token_ids:
-                generation.cached_tokens = sequence.cached or 0
+            if span.outputs:
+                plan = self._generations[span.sequence].plan
+                rows += rows_for(plan, span.sequence.ids, span.guesses)
+        tokens = iter(sample(logits, rows) if rows else ())
+        for span in spans:
+            kept = self._accept(span, [next(tokens) for _ in range(span.outputs)])
+            self.scheduler.table.advance(span.sequence, span.end - len(span.guesses) + kept)
+            if self.speculator and span.guesses:
+                self.speculator.learn(span, kept)
+
+    def _accept(self, span: Span, tokens: list[int | EngineError]) -> int:
+        """Add tokens up to the first that was guessed wrong. Return how many guesses were right."""
+        generation, guesses = self._generations[span.sequence], span.guesses
+        if not generation.token_ids:
+            generation.cached_tokens = span.sequence.cached or 0
+        for kept, token in enumerate(tokens):
             generation.add(token)
             if isinstance(token, int):
-                sequence.ids.append(token)
-
-    def _row(self, sequence: Sequence) -> Row:
-        plan = self._generations[sequence].plan
-        return Row(plan.sampling, np.array(sequence.ids), len(plan.prompt_ids))
+                span.sequence.ids.append(token)
+            if guesses[kept : kept + 1] != [token]:
+                return kept
+        return 0

@@ -65,7 +65,7 @@ class PageTable:
             name, page = _name(sequence, index), sequence.pages[index]
             if self._page_of.setdefault(name, page) == page:
                 self._name_of[page] = name
-        sequence.computed = computed
+        sequence.computed, sequence.drafted = computed, min(computed, sequence.drafted)
 
     def release(self, sequence: Sequence) -> None:
         """Take a sequence's pages back. Its last go first: they are of no use without the rest."""
@@ -77,7 +77,7 @@ class PageTable:
                 self._idle[page] = None
             else:
                 self._blank.append(page)
-        sequence.pages, sequence.computed = [], 0
+        sequence.pages, sequence.computed, sequence.drafted = [], 0, 0
 
     def _allocate(self) -> int:
         if self._blank:

@@ -17,4 +17,7 @@ class Runner(Protocol):
         """Replace the pool with one of this many pages."""
 
     def run(self, spans: list[Span]) -> torch.Tensor:
-        """Store the spans' keys and values, and return their logits [outputs, vocabulary]."""
+        """Store the spans' keys and values, and return their logits [outputs, vocabulary].
+
+        The next call may overwrite them.
+        """

@@ -16,6 +16,8 @@ class Sequence:
         self.ids = array("q", ids)
         self.salt = salt
         self.computed = 0
+        self.drafted = 0
+        """The same as `computed`, for the drafter's pool."""
         self.pages: list[int] = []
         self.page_names: list[bytes] = []
         """For each full page, a hash of the salt and of every id up to the page's end."""
@@ -41,3 +43,8 @@ class Span(NamedTuple):
     def end(self) -> int:
         """The position after the last id."""
         return self.start + len(self.ids)
+
+    @property
+    def guesses(self) -> list[int]:
+        """The last ids, which are not the sequence's yet. Each follows an id that needs logits."""
+        return self.ids[len(self.ids) - self.outputs + 1 :]

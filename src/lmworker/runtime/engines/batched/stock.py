@@ -19,7 +19,6 @@ class StockRunner:
         """Hook into a model, or raise `Unpackable`."""
         self._model, self._device = model, model.device
         config = model.config.get_text_config()
-        _check_config(model, config)
         model.set_attn_implementation(_HOOK)
         self.allocate(1)
         if len(self._pool.layers) != config.num_hidden_layers:
@@ -56,7 +55,9 @@ class StockRunner:
         return logits
 
 
-def _check_config(model: Any, config: Any) -> None:
+def check_config(model: Any) -> None:
+    """Raise `Unpackable` if no runner can serve a model, in ways that a short probe would miss."""
+    config = model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
     if other := sorted(kinds - {"full_attention", "sliding_attention"}):
         raise Unpackable(f"it has {other[0]} layers")

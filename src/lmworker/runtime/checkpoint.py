@@ -1,0 +1,86 @@
+"""A model's files, in a folder or on the hub, and what to say when they cannot be had."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import errors as hub
+from huggingface_hub import hf_hub_download
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from lmworker.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+
+class Checkpoint:
+    """Every failure is a `ConfigError` that names the setting."""
+
+    def __init__(self, setting: str, name: str, revision: str | None, trusted: bool) -> None:
+        self._setting, self._name, self._revision = setting, name, revision
+        self._options = {"revision": revision, "trust_remote_code": trusted}
+        with self.explaining():
+            self._source, self.folder = self._locate()
+
+    def tokenizer(self) -> Any:
+        """Load the tokenizer."""
+        with self.explaining():
+            return AutoTokenizer.from_pretrained(self._source, **self._options)
+
+    def model(self, dtype: torch.dtype, device: torch.device) -> Any:
+        """Load the weights."""
+        load: Any = AutoModelForCausalLM.from_pretrained
+        with self.explaining():
+            model, report = load(
+                self._source, dtype=dtype, output_loading_info=True, **self._options
+            )
+            # transformers fills missing weights at random, and such a model answers in nonsense.
+            if missing := sorted(report["missing_keys"]):
+                raise self._fault(f"lacks {len(missing)} weights, such as {missing[0]}")
+            return model.requires_grad_(False).to(device)
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Blame these files for any failure."""
+        try:
+            yield
+        except ConfigError:
+            raise
+        except Exception as error:
+            log.debug("The load failed", exc_info=True)
+            raise self._fault(self._cause(error)) from None
+
+    def _locate(self) -> tuple[str, Path]:
+        """What to give transformers, and the folder in which the files will lie."""
+        folder = Path(self._name).expanduser()
+        if folder.is_dir():
+            if self._revision:
+                raise ConfigError(f"revision: applies to a hub model, and {folder} is a folder")
+            if not (folder / "config.json").is_file():
+                raise ConfigError(f"{self._setting}: the folder {folder} has no config.json")
+            return str(folder), folder
+        config = hf_hub_download(self._name, "config.json", revision=self._revision)
+        return self._name, Path(config).parent
+
+    def _fault(self, cause: str) -> ConfigError:
+        return ConfigError(f"{self._setting}: {self._name} {cause}")
+
+    def _cause(self, error: BaseException) -> str:
+        for link in (error, error.__cause__):
+            match link:
+                case hub.GatedRepoError():
+                    return "is gated; accept its terms on the hub, and set HF_TOKEN"
+                case hub.RevisionNotFoundError():
+                    return f"has no revision {self._revision!r}"
+                case hub.RepositoryNotFoundError() | hub.HFValidationError():
+                    return "is not a folder or a model on the hub (a private one needs HF_TOKEN)"
+                case hub.LocalEntryNotFoundError():
+                    return (
+                        "is not a folder or cached, and the hub refuses it or is out of reach"
+                    )
+        if "trust_remote_code" in str(error):
+            return "runs code of its own; read it, then allow it with --trust-remote-code"
+        return f"cannot be loaded: {str(error).strip().partition(chr(10))[0]}"

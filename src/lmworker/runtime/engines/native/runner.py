@@ -1,0 +1,117 @@
+"""The native pass as a `Runner`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from lmworker.runtime.engines.batched.pages import PAGE, pages_for
+from lmworker.runtime.engines.batched.sequence import Span
+from lmworker.runtime.engines.native import team
+from lmworker.runtime.engines.native.attention import Desk
+from lmworker.runtime.engines.native.build import run_pass
+from lmworker.runtime.engines.native.forward import Activations, Batch, Pass
+from lmworker.runtime.engines.native.tiles import COLUMNS, FEATURES, ROWS
+from lmworker.runtime.engines.native.weights import aligned, pack
+
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def obstacle(model: Any) -> str | None:
+    """Why the kernels cannot run a model that is on the CPU, if they cannot."""
+    config = model.config
+    if not {"+avx2", "+fma"} <= FEATURES:
+        return "they need an x86-64 processor with AVX2"
+    if model.dtype not in (torch.bfloat16, torch.float32):
+        return "they need bfloat16 or float32"
+    if config.model_type not in _FAMILIES or not type(model).__module__.startswith("transformers."):
+        return f"they run only the {', '.join(_FAMILIES)} architectures"
+    if config.hidden_act != "silu":
+        return "they need SiLU"
+    if type(model.model.layers[0].mlp.down_proj) is not torch.nn.Linear:
+        return "they do not read quantized weights"
+    if config.hidden_size % COLUMNS or model.model.layers[0].self_attn.head_dim % COLUMNS:
+        return f"they need hidden and head sizes that are multiples of {COLUMNS}"
+    return None
+
+
+class NativeRunner:
+    """Holds its own copy of the weights, so the model can be dropped."""
+
+    def __init__(self, model: Any) -> None:
+        self._weights = pack(model)
+        self._dtype = self._weights.embedding.dtype
+        self._layers, self._heads = model.config.num_hidden_layers, model.config.num_key_value_heads
+        self._width = model.model.layers[0].self_attn.head_dim
+        self.bytes_per_token = 2 * self._layers * self._heads * self._width * self._dtype.itemsize
+        self._threads, self._launcher = torch.get_num_threads(), team.launcher()
+        self._rows, self._desk = self._activations(1, 1), self._new_desk(PAGE)
+        self.allocate(1)
+
+    def allocate(self, pages: int) -> None:
+        """Replace the pool."""
+        shape = (self._layers, pages, self._heads, 2 * PAGE * self._width)
+        self._pool = aligned(shape, self._dtype)
+
+    def run(self, spans: list[Span]) -> torch.Tensor:
+        """One forward pass. The logits hold until the next."""
+        batch = self._batch(spans)
+        tokens, outputs, context = len(batch.ids), len(batch.wanted), max(s.end for s in spans)
+        if tokens > len(self._rows.hidden) or outputs > len(self._rows.logits):
+            most = max(tokens, len(self._rows.hidden)), max(outputs, len(self._rows.logits))
+            self._rows = self._activations(*most)
+        if context + COLUMNS > self._desk.scores.shape[2]:
+            self._desk = self._new_desk(2 * context)
+        board = team.new_board(self._threads)
+        work = Pass(self._weights, self._pool, batch, self._rows, self._desk, board)
+        run_pass(self._launcher, self._threads, work)
+        return torch.from_numpy(self._rows.logits[:outputs, : len(self._weights.embedding)])
+
+    def _batch(self, spans: list[Span]) -> Batch:
+        """The kernels check no index, so this does."""
+        ids, positions, tables, pages, blocks, wanted = ([] for _ in Batch._fields)  # type: ignore[var-annotated]
+        group = self._weights.attention.group
+        for sequence, start, tokens, outputs in spans:
+            first, end = len(ids), len(ids) + len(tokens)
+            if len(sequence.pages) < pages_for(start + len(tokens)):
+                raise IndexError("a span runs past its pages")
+            ids += tokens
+            positions += range(start, start + len(tokens))
+            tables += [len(pages)] * len(tokens)
+            pages += sequence.pages
+            for query in range(first * group, end * group, ROWS):
+                blocks += query, min(query + ROWS, end * group)
+            wanted += range(end - outputs, end)
+        if min(ids) < 0 or max(ids) >= len(self._weights.embedding):
+            raise IndexError("a token id is outside the vocabulary")
+        if max(pages) >= self._pool.shape[1]:
+            raise IndexError("a page is outside the pool")
+        arrays = [
+            np.array(part, np.int64) for part in (ids, positions, tables, pages, blocks, wanted)
+        ]
+        return Batch(*arrays[:4], arrays[4].reshape(-1, 2), arrays[5])
+
+    def _activations(self, tokens: int, outputs: int) -> Activations:
+        weights, narrow, group = self._weights, self._dtype, self._weights.attention.group
+        hidden = weights.embedding.shape[1]
+        return Activations(
+            hidden=aligned((tokens, hidden), np.float32),
+            normed=aligned((tokens, hidden), narrow),
+            turns=aligned((tokens, self._width), np.float32),
+            qkv=aligned((tokens, weights.qkv.bias.shape[1]), np.float32),
+            queries=aligned((self._heads, tokens * group, self._width), narrow),
+            attended=aligned((tokens, self._heads * group * self._width), narrow),
+            gated=aligned((tokens, weights.gate_up.bias.shape[1] // 2), narrow),
+            logits=aligned((outputs, weights.head.bias.shape[1]), np.float32),
+        )
+
+    def _new_desk(self, context: int) -> Desk:
+        threads, length = self._threads, (context // COLUMNS + 2) * COLUMNS
+        return Desk(
+            tile=aligned((threads, ROWS, COLUMNS), np.float32),
+            scores=aligned((threads, ROWS, length), np.float32),
+            shares=aligned((threads, ROWS, length), self._dtype),
+            mixed=aligned((threads, ROWS, self._width), np.float32),
+            head=aligned((threads, self._width), self._dtype),
+            sums=aligned((threads, COLUMNS), np.float32),
+        )

@@ -1,0 +1,80 @@
+"""Adds guesses to a step where they are likely to pay."""
+
+import logging
+from collections.abc import Mapping
+from weakref import WeakKeyDictionary
+
+from lmworker.runtime.engines.batched.pages import PageTable
+from lmworker.runtime.engines.batched.sequence import Sequence, Span
+from lmworker.runtime.engines.speculation.cost import Cost
+from lmworker.runtime.engines.speculation.drafter import Drafter
+from lmworker.runtime.engines.speculation.lookup import Lookup
+from lmworker.runtime.generation import Generation
+
+log = logging.getLogger(__name__)
+
+_MOST_GUESSES = 7
+_LEAST_ODDS = 0.1
+_SURE_ENOUGH = 0.5
+"""At these odds, a lookup's free guess is better than the drafter's."""
+
+
+class Speculator:
+    """A guess pays if its odds beat its cost as a share of an ordinary token's.
+
+    Reading the weights is shared by the batch, so the fuller a step, the surer a guess must be.
+    """
+
+    def __init__(self, table: PageTable, cost: Cost, drafter: Drafter | None) -> None:
+        self._table, self.cost, self.drafter = table, cost, drafter
+        self._lookups: WeakKeyDictionary[Sequence, Lookup] = WeakKeyDictionary()
+        self._drafted: dict[Sequence, list[int]] = {}
+        self.guessed = self.kept = 0
+
+    def extend(self, spans: list[Span], jobs: Mapping[Sequence, Generation]) -> list[Span]:
+        """The same step, with guesses after the last token of each answer that has begun."""
+        streams = [s.sequence for s in spans if s.outputs and jobs[s.sequence].token_ids]
+        if not streams:
+            return spans
+        least_odds = max(_LEAST_ODDS, self.cost.per_token * len(streams) / self.cost(len(streams)))
+        guesses, unsure = {}, {}
+        for sequence in streams:
+            room = jobs[sequence].plan.max_tokens - len(jobs[sequence].token_ids) - 1
+            lookup = self._lookup(sequence)
+            guesses[sequence] = lookup.guess(min(room, _MOST_GUESSES), least_odds)
+            if lookup.odds < _SURE_ENOUGH:
+                unsure[sequence] = room
+        self._drafted = self._draft(unsure, len(streams), jobs)
+        guesses |= self._drafted
+        return [self._with(span, guesses.get(span.sequence, [])) for span in spans]
+
+    def learn(self, span: Span, kept: int) -> None:
+        """Note how many of a span's guesses were right."""
+        self.guessed, self.kept = self.guessed + len(span.guesses), self.kept + kept
+        if self.drafter and span.sequence in self._drafted:
+            self.drafter.learn(len(span.guesses), kept)
+
+    def _lookup(self, sequence: Sequence) -> Lookup:
+        if (lookup := self._lookups.get(sequence)) is None:
+            lookup = self._lookups[sequence] = Lookup(sequence.ids)
+        lookup.follow(sequence.ids)
+        return lookup
+
+    def _draft(
+        self, rooms: Mapping[Sequence, int], streams: int, jobs: Mapping[Sequence, Generation]
+    ) -> dict[Sequence, list[int]]:
+        if not (self.drafter and rooms):
+            return {}
+        chosen, depth = self.drafter.choose(rooms, streams, self.cost)
+        plans = {s: jobs[s].plan for s in chosen if self._table.grow(s, len(s.ids) + depth)}
+        try:
+            return self.drafter.guess(plans, depth) if plans else {}
+        except Exception:
+            log.warning("The drafter has failed, and is off from now on", exc_info=True)
+            self.drafter = None
+            return {}
+
+    def _with(self, span: Span, guesses: list[int]) -> Span:
+        if not guesses or not self._table.grow(span.sequence, span.end + len(guesses)):
+            return span
+        return Span(span.sequence, span.start, span.ids + guesses, 1 + len(guesses))
