@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from pydantic import TypeAdapter, ValidationError
 
 from lmworker.errors import InvalidRequest, TooLarge
-from lmworker.requests import GenerateFields, RenderFields, TokenizeFields
+from lmworker.requests import GenerateFields, Message, RenderFields, TokenizeFields
 from lmworker.settings import ClientSettings
 
 Fields = TypeVar("Fields", bound=Mapping[str, Any])
@@ -44,6 +44,8 @@ def validate(kind: type[Fields], given: Mapping[str, Any], limits: ClientSetting
                 )
             fields[name] = json.loads(encoded)
     _check_counts(fields, limits)
+    if isinstance(fields.get("messages"), list):
+        fields["messages"] = list(map(_without_blanks, fields["messages"]))
     try:
         checked = _adapter(kind).validate_python(fields)
     except ValidationError as error:
@@ -99,6 +101,14 @@ def _check_counts(fields: Mapping[str, Any], limits: ClientSettings) -> None:
             raise TooLarge(
                 f"stop: longer than {limits.max_stop_length} characters (max_stop_length)"
             )
+
+
+def _without_blanks(message: Any) -> Any:
+    """OpenAI's own replies carry such fields as a null `refusal` and empty `annotations`."""
+    if not isinstance(message, dict):
+        return message
+    known = Message.__annotations__
+    return {key: value for key, value in message.items() if key in known or value not in (None, [])}
 
 
 def _check_inputs(fields: Mapping[str, Any], inputs: tuple[str, ...]) -> None:

@@ -43,7 +43,7 @@ def test_text_tasks_leave_nothing_behind(served):
     assert "temperature" in client.capabilities().options
     with pytest.raises(lmworker.InvalidRequest, match="token id 999"):
         client.detokenize([999])
-    until(lambda: set(served.redis.keys("*")) <= before)
+    until(lambda: all(":model:" in key for key in set(served.redis.keys("*")) - before))
 
 
 def test_a_failed_job_raises_from_stream_and_result(served):
@@ -122,3 +122,18 @@ def test_a_thousand_async_streams_need_no_threads_and_few_connections(fleet, red
 
     threads = threading.active_count()
     assert asyncio.run(use()) == [str(n) for n in range(1000)]
+
+
+def test_an_async_reader_that_never_waits_still_gets_what_is_there(served):
+    job = served.client().generate(prompt="x", max_tokens=5)
+    job.result(timeout=10)
+
+    async def read():
+        async with lmworker.AsyncClient(served.url) as client:
+            return [event async for event in (await client.job(job.id)).events(timeout=0)]
+
+    assert asyncio.run(asyncio.wait_for(read(), 10)) == list(job.events())
+
+
+def test_a_text_task_can_wait_without_a_limit(served):
+    assert served.client().tokenize(text="a", timeout=None).token_ids == [97]

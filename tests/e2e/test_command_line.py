@@ -111,3 +111,9 @@ def test_ctrl_c_leaves_no_process_of_run_behind(model, moment):
     assert process.returncode == 130
     until(lambda: all(map(has_ended, children)), 5)
     assert "Traceback" not in errors
+
+
+def test_cancel_finds_a_stock_clients_job_that_no_worker_has_taken(shell, served):
+    sent = served.celery().send_task("lmworker.generate", kwargs={"prompt": "x"}, queue="idle")
+    assert shell("cancel", sent.id, "--queue", "idle").stdout == "Cancelled 1.\n"
+    assert sent.state == "REVOKED"

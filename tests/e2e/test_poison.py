@@ -46,3 +46,14 @@ def test_after_an_engine_fault_the_worker_hands_back_its_jobs_and_exits(
     innocent.result(timeout=20)
     sound(redis, innocent.id, tokens_for(1, 150))
     assert redis.hget(f"lmworker:job:{innocent.id}:record", "losses") == "1"
+
+
+def test_a_suspect_goes_to_an_idle_worker_and_does_not_wait_for_a_busy_one(fleet, client, redis):
+    fleet.worker()
+    await_tokens(client.generate(prompt="x", max_tokens=50_000), 1)
+    redis.hset("lmworker:job:suspect:record", "losses", 2)
+    suspect = client.generate(prompt="x", seed=1, max_tokens=20, job_id="suspect")
+    until(lambda: suspect.status() == "running")
+    idle = fleet.worker()
+    suspect.result(timeout=20)
+    assert sound(redis, suspect.id, tokens_for(1, 20)).events[0]["worker"] == idle.name

@@ -63,10 +63,10 @@ def test_a_sampled_answer_that_loses_its_worker_equals_an_undisturbed_one(fleet,
     [
         ({"device": "cuda:99"}, "device: "),
         ({"dtype": "int3"}, "dtype: "),
+        ({"dtype": "int3", "command": CELERY}, "dtype: "),
         ({"model": "/no/such/folder"}, "model: /no/such/folder is not a folder"),
         ({"max_context": 513}, "max_context: 513 is past the model's own 512"),
     ],
-    ids=str,
 )
 def test_a_wrong_setting_is_one_message_and_exit_code_78(fleet, tmp_path, setting, cause):
     worker = fleet.start(**{**REAL, "model": save_tiny("llama", tmp_path / "model"), **setting})

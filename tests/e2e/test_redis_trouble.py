@@ -3,6 +3,8 @@
 import asyncio
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -93,7 +95,7 @@ def test_a_damaged_journal_is_an_error_never_another_answer(
     fleet, client, redis, loss, worker_dies
 ):
     worker = fleet.worker()
-    job = client.generate(prompt="x", max_tokens=300)
+    job = client.generate(prompt="say:" + "a" * 300, max_tokens=300)  # all its chunks are alike
     events = job.events(timeout=20)
     while next(events).seq < 10:
         pass
@@ -211,3 +213,48 @@ def test_a_cluster_is_refused_by_name(start_redis, fleet_on):
         fleet.client().generate(prompt="x")
     assert fleet.start().exit_code() == 69
     assert "Redis Cluster" in fleet.workers[0].log
+
+
+def test_a_host_that_is_named_like_a_cluster_is_waited_for(start_redis, fleet_on):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        socket = f"{folder}/svc.cluster.local"
+        server = start_redis("--unixsocket", socket, "--appendonly", "yes")
+        job = fleet_on(f"unix://{socket}").client().generate(prompt="x")
+        server.kill()
+        threading.Timer(0.5, server.start).start()
+        assert job.status() == "queued"
+
+
+def test_a_worker_outlives_a_dropped_connection_to_a_full_redis(fleet, client, redis):
+    worker = fleet.worker()
+    redis.config_set("maxmemory", 1)
+    redis.client_kill_filter(_type="pubsub")
+    until(lambda: "maxmemory" in worker.log, 10)
+    redis.config_set("maxmemory", 0)
+    until(lambda: fleet.celery().control.ping(limit=1), 10)
+    assert client.generate(prompt="say:ok").result(timeout=10).text == "ok"
+
+
+def test_a_reader_that_comes_back_with_its_last_event_notices_a_lost_tail(fleet, client, redis):
+    worker, job = fleet.worker(), client.generate(prompt="x", max_tokens=60)
+    last = await_tokens(job, 20)[-1]
+    assert next(job.events(after=last)).seq == last.seq + 1
+    worker.kill()
+    lose_the_tail(redis, f"lmworker:job:{job.id}")
+    fleet.worker()
+    job.result(timeout=20)
+    with pytest.raises(lmworker.Unavailable, match="Redis has lost"):
+        list(job.events(after=last))
+
+
+def test_a_stock_client_hears_of_a_redis_that_came_back_empty(start_redis, fleet_on):
+    server = start_redis()
+    fleet = fleet_on(server.url)
+    fleet.worker(lease=1)
+    kwargs = {"prompt": "x", "max_tokens": 50_000}
+    sent = fleet.celery().send_task("lmworker.generate", kwargs=kwargs, queue="lmworker")
+    await_tokens(fleet.client().job(sent.id, wait=10), 5)
+    server.kill()
+    time.sleep(1.5)
+    server.start()
+    until(lambda: "Redis has lost" in (server.client.get(f"celery-task-meta-{sent.id}") or ""))

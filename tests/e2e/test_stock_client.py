@@ -209,3 +209,42 @@ def test_prompts_and_answers_stay_out_of_celerys_events_and_the_log(served, app)
             thread.join()
     assert {"task-received", "task-started"} <= {event["type"] for event in events}
     assert "sesame" not in json.dumps(events) + served.workers[0].log
+
+
+def test_a_parents_primer_is_checked_like_any_text(served, app):
+    parent = {"token_ids": [1], "primer": "\ud83d"}
+    sent = app.send_task("lmworker.generate", args=[parent], queue="lmworker")
+    with pytest.raises(lmworker.InvalidRequest, match="primer: not valid Unicode"):
+        sent.get(timeout=10)
+
+
+def test_a_chained_job_whose_parent_is_discarded_gets_its_last_event(served, app):
+    render = step(app, "render", messages=[{"role": "user", "content": "Hi"}]).set(expires=-1)
+    sent = chain(render, step(app, "generate")).apply_async()
+    assert served.client().job(sent.id, wait=10).result(timeout=10).finish_reason == "cancelled"
+    sound(served.redis, sent.id)
+
+
+def test_forgetting_a_running_job_revokes_it_and_its_chain(served, app):
+    first = step(app, "generate", prompt="x", max_tokens=5000)
+    sent = chain(first, app.signature("mine.never", queue="never")).apply_async()
+    job = served.client().job(sent.parent.id, wait=10)
+    await_tokens(job, 1)
+    threading.Timer(0.5, job.forget).start()  # it leaves no state, so only a waiter hears of it
+    for result in (sent.parent, sent):
+        with pytest.raises(TaskRevokedError):
+            result.get(timeout=10)
+    assert served.redis.keys(f"*{job.id}*") == []
+
+
+def test_a_result_that_celery_forgot_is_there_for_a_second_send(served, app):
+    request = {"prompt": "say:ok", "options": {"task_id": "again"}}
+    first = send(app, **request)
+    result = first.get(timeout=10)
+    first.forget()
+    assert send(served.celery(), **request).get(timeout=10) == result
+
+
+def test_a_limit_that_would_be_ignored_is_refused(served, app):
+    [reply] = app.control.time_limit("lmworker.generate", hard=1, reply=True, limit=1)
+    assert "no such limit" in next(iter(reply.values()))["error"]

@@ -130,3 +130,27 @@ def test_a_reader_ends_a_job_that_no_worker_takes_over(fleet, client, redis):
     with pytest.raises(lmworker.WorkerLost):
         list(job.stream(timeout=20))
     sound(redis, job.id)
+
+
+def test_a_frozen_worker_does_not_bring_a_forgotten_job_back(fleet, client, redis):
+    frozen, job = fleet.worker(), client.generate(prompt="x", max_tokens=80)
+    await_tokens(job, 5)
+    frozen.signal(signal.SIGSTOP)
+    fleet.worker()
+    job.result(timeout=20)
+    job.forget()
+    frozen.signal(signal.SIGCONT)
+    until(lambda: "has gone to another worker" in frozen.log)
+    assert redis.keys(f"*{job.id}*") == []
+
+
+def test_a_job_waits_for_a_matching_worker_that_is_up_but_full(fleet, client):
+    first = fleet.worker(max_jobs=1)
+    job = client.generate(prompt="x", seed=1, max_tokens=400)
+    await_tokens(job, 5)
+    first.signal(signal.SIGSTOP)
+    blocker = client.generate(prompt="x", max_tokens=500)
+    fleet.worker(max_jobs=1)
+    await_tokens(blocker, 1)
+    fleet.worker(model="other", model_wait=0.5)
+    assert job.result(timeout=60).text == text_for(1, 400)

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import lmworker
-from tests.support.checker import sound
+from tests.support.checker import KEYS_OF_NO_JOB, sound
 from tests.support.fleet import await_tokens
 from tests.support.scripted import tokens_for
 from tests.support.waiting import free_port, until
@@ -117,7 +117,7 @@ def test_every_key_of_a_job_expires_and_none_before_its_end(fleet, client, redis
     assert len(keys) == 3
     assert all(redis.ttl(key) > 3600 for key in keys)
     assert job.result(timeout=20).token_ids == tokens_for(1, 200)
-    until(lambda: all(key.startswith("_kombu.binding") for key in redis.keys("*")), 10)
+    until(lambda: all(key.startswith(KEYS_OF_NO_JOB) for key in redis.keys("*")), 10)
 
 
 def test_under_load_tokens_share_chunks(fleet, client, redis):

@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 import lmworker
+from tests.support.checker import KEYS_OF_NO_JOB
 from tests.support.fleet import LMWORKER, Fleet, await_tokens
 from tests.support.models import save_tiny
 from tests.support.servers import RedisServer
@@ -62,7 +63,7 @@ def memory(fleet, redis, jobs):
         # Pages of libraries are left out: the kernel drops them at will, which could hide a leak.
         resident.append(round((used.rss - getattr(used, "shared", 0)) / 2**20, 1))
     time.sleep(RETENTION + 1)
-    left = [key for key in redis.scan_iter() if not key.startswith("_kombu.binding")]
+    left = [key for key in redis.scan_iter() if not key.startswith(KEYS_OF_NO_JOB)]
     worker.kill()
     return {"jobs": jobs, "resident_mib": resident, "keys_left": left}
 

@@ -3,6 +3,8 @@
 import json
 from dataclasses import dataclass
 
+KEYS_OF_NO_JOB = ("_kombu.binding", "lmworker:since", "lmworker:queue:lmworker:model:")
+
 
 @dataclass
 class Journal:

@@ -61,6 +61,7 @@ TINY = {
         "rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0},
     },
 }
+NATIVE = ("llama", "llama3", "qwen2", "qwen3", "mistral")
 UNPACKABLE = ("lfm2", "gemma2", "dynamic_rope")
 
 

@@ -159,3 +159,30 @@ def test_another_key_prefix_is_another_world(connect, redis):
     assert redis.exists(f"blue:job:{job.id}:record")
     with pytest.raises(lmworker.NotFound):
         connect().job(job.id)
+
+
+def test_the_same_id_on_another_queue_is_a_conflict(connect):
+    connect().generate(prompt="a", job_id="order-1")
+    with pytest.raises(lmworker.Conflict):
+        connect(queue="larger").generate(prompt="a", job_id="order-1")
+
+
+def test_an_answer_that_cannot_be_written_ends_its_own_job_only(client, task, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(scripted.ByteRenderer, "decode", lambda self, ids: "\ud83d" * len(ids))
+        with pytest.raises(lmworker.EngineError, match="cannot be written"):
+            task(client.generate(prompt="x"))
+    assert task(client.generate(prompt="say:ok")).text == "ok"
+
+
+@pytest.mark.parametrize(
+    "option", ["foo=1", "protocol=3", "socket_timeout=1", "ssl_cert_reqs=none"]
+)
+def test_a_url_option_that_would_break_the_link_is_refused(option):
+    with pytest.raises(lmworker.ConfigError, match="options are only db, "):
+        lmworker.Client(f"redis://localhost/0?{option}")
+
+
+def test_a_reply_from_openai_can_be_sent_back_as_it_is(client, task):
+    reply = {"role": "assistant", "content": "Hi", "refusal": None, "annotations": []}
+    assert task(client.generate(messages=[reply], max_tokens=1)).prompt_tokens == 24

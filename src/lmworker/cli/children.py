@@ -18,10 +18,9 @@ def child(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[
     """Run a command in a session of its own, so that Ctrl-C reaches only its parent."""
     process = subprocess.Popen(
         command,
-        stdin=subprocess.DEVNULL,
         start_new_session=True,
         preexec_fn=_die_with_parent if sys.platform == "linux" else None,
-        **options,
+        **{"stdin": subprocess.DEVNULL, **options},
     )
     try:
         yield process

@@ -12,6 +12,8 @@ from lmworker.client.blocking import Client, Job
 from lmworker.client.operations import TEXT_TIMEOUT
 from lmworker.errors import WaitTimeout
 from lmworker.events import Event
+from lmworker.journal.jobs import Jobs
+from lmworker.journal.link import Link
 from lmworker.requests import RenderFields, TokenizeFields
 from lmworker.settings import ClientSettings
 
@@ -75,10 +77,10 @@ def cancel(job_ids: tuple[str, ...], everything: bool, as_json: bool, **given: A
     """Cancel waiting or running jobs."""
     if bool(job_ids) == everything:
         raise click.UsageError("Give either job ids or --all.")
-    with _client(given) as client:
-        jobs = [client.job(job_id) for job_id in job_ids]
-        count = client.cancel_all() if everything else sum(job.cancel() for job in jobs)
-    ended = f"; {len(jobs) - count} had ended already" if len(jobs) > count else ""
+    settings = take_settings(ClientSettings, given)
+    link, jobs = Link(settings.redis_url, settings.key_prefix, settings.redis_wait), Jobs(settings)
+    count = link.run(jobs.cancel_all() if everything else jobs.cancel_known(job_ids))
+    ended = f"; {len(job_ids) - count} had ended already" if len(job_ids) > count else ""
     print(json.dumps({"cancelled": count}) if as_json else f"Cancelled {count}{ended}.")
 
 

@@ -24,8 +24,10 @@ class AsyncJob:
     def __repr__(self) -> str:
         return f"AsyncJob({self.id!r})"
 
-    async def events(self, after: int = 0, timeout: float | None = None) -> AsyncIterator[Event]:
-        """Each event after seq `after`, to the last. `timeout` bounds the wait for each."""
+    async def events(
+        self, after: int | Event = 0, timeout: float | None = None
+    ) -> AsyncIterator[Event]:
+        """Each event after a seq or an event, to the last. `timeout` bounds the wait for each."""
         reader = Reader(self._jobs, self.id, after)
         while not reader.finished:
             for event in await self._link.run(reader.read(timeout), timeout):
@@ -77,13 +79,13 @@ class AsyncClient:
         return await self._link.run(self._jobs.cancel_all())
 
     async def render(
-        self, *, timeout: float = TEXT_TIMEOUT, **fields: Unpack[RenderFields]
+        self, *, timeout: float | None = TEXT_TIMEOUT, **fields: Unpack[RenderFields]
     ) -> results.RenderResult:
         """The prompt that `generate` would run for these messages."""
         return await self._call("render", fields, results.RenderResult, timeout)
 
     async def tokenize(
-        self, *, timeout: float = TEXT_TIMEOUT, **fields: Unpack[TokenizeFields]
+        self, *, timeout: float | None = TEXT_TIMEOUT, **fields: Unpack[TokenizeFields]
     ) -> results.TokenizeResult:
         """The ids of a text or of messages."""
         return await self._call("tokenize", fields, results.TokenizeResult, timeout)
@@ -93,13 +95,13 @@ class AsyncClient:
         token_ids: list[int],
         *,
         skip_special_tokens: bool = False,
-        timeout: float = TEXT_TIMEOUT,
+        timeout: float | None = TEXT_TIMEOUT,
     ) -> results.DetokenizeResult:
         """The text of some ids."""
         fields = {"token_ids": token_ids, "skip_special_tokens": skip_special_tokens}
         return await self._call("detokenize", fields, results.DetokenizeResult, timeout)
 
-    async def capabilities(self, *, timeout: float = TEXT_TIMEOUT) -> results.Capabilities:
+    async def capabilities(self, *, timeout: float | None = TEXT_TIMEOUT) -> results.Capabilities:
         """What the queue's workers serve."""
         return await self._call("capabilities", {}, results.Capabilities, timeout)
 
@@ -116,7 +118,7 @@ class AsyncClient:
         await self.close()
 
     async def _call(
-        self, method: str, fields: Any, kind: type[operations.Result], timeout: float
+        self, method: str, fields: Any, kind: type[operations.Result], timeout: float | None
     ) -> operations.Result:
         op = operations.call(self._jobs, method, fields, kind, timeout)
         return await self._link.run(op, timeout)

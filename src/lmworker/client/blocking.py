@@ -31,8 +31,8 @@ class Job:
     def __repr__(self) -> str:
         return f"Job({self.id!r})"
 
-    def events(self, after: int = 0, timeout: float | None = None) -> Iterator[Event]:
-        """Each event after seq `after`, to the last. `timeout` bounds the wait for each."""
+    def events(self, after: int | Event = 0, timeout: float | None = None) -> Iterator[Event]:
+        """Each event after a seq or an event, to the last. `timeout` bounds the wait for each."""
         reader = Reader(self._jobs, self.id, after)
         while not reader.finished:
             yield from self._link.run(reader.read(timeout), timeout)
@@ -86,13 +86,13 @@ class Client:
         return self._link.run(self._jobs.cancel_all())
 
     def render(
-        self, *, timeout: float = TEXT_TIMEOUT, **fields: Unpack[RenderFields]
+        self, *, timeout: float | None = TEXT_TIMEOUT, **fields: Unpack[RenderFields]
     ) -> RenderResult:
         """The prompt that `generate` would run for these messages."""
         return self._call("render", fields, RenderResult, timeout)
 
     def tokenize(
-        self, *, timeout: float = TEXT_TIMEOUT, **fields: Unpack[TokenizeFields]
+        self, *, timeout: float | None = TEXT_TIMEOUT, **fields: Unpack[TokenizeFields]
     ) -> TokenizeResult:
         """The ids of a text or of messages."""
         return self._call("tokenize", fields, TokenizeResult, timeout)
@@ -102,13 +102,13 @@ class Client:
         token_ids: list[int],
         *,
         skip_special_tokens: bool = False,
-        timeout: float = TEXT_TIMEOUT,
+        timeout: float | None = TEXT_TIMEOUT,
     ) -> DetokenizeResult:
         """The text of some ids."""
         fields = {"token_ids": token_ids, "skip_special_tokens": skip_special_tokens}
         return self._call("detokenize", fields, DetokenizeResult, timeout)
 
-    def capabilities(self, *, timeout: float = TEXT_TIMEOUT) -> Capabilities:
+    def capabilities(self, *, timeout: float | None = TEXT_TIMEOUT) -> Capabilities:
         """What the queue's workers serve."""
         return self._call("capabilities", {}, Capabilities, timeout)
 
@@ -123,6 +123,6 @@ class Client:
         self.close()
 
     def _call(
-        self, method: str, fields: Any, kind: type[operations.Result], timeout: float
+        self, method: str, fields: Any, kind: type[operations.Result], timeout: float | None
     ) -> operations.Result:
         return self._link.run(operations.call(self._jobs, method, fields, kind, timeout), timeout)

@@ -39,7 +39,7 @@ def find(jobs: Jobs, job_id: str, wait: float) -> Op[str]:
 
 
 def call(
-    jobs: Jobs, method: str, given: Mapping[str, Any], kind: type[Result], timeout: float
+    jobs: Jobs, method: str, given: Mapping[str, Any], kind: type[Result], timeout: float | None
 ) -> Op[Result]:
     """Run a text task."""
     request = validate(requests.TEXT_TASKS[method], given, jobs.settings)

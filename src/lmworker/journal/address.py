@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from urllib.parse import SplitResult, parse_qsl, urlencode, urlsplit
 
 from redis.connection import parse_url
 
@@ -10,6 +10,17 @@ from lmworker.errors import ConfigError
 
 _SOCKET_SCHEMES = ("unix", "socket", "redis+socket")
 _FORMS = "redis://HOST:PORT/DB, rediss://..., unix:///PATH or sentinel://..."
+# Timeouts, retries and the protocol are ours to set: `link.connect` says why.
+_OPTIONS = ("db", "username", "password", "client_name")
+_OPTIONS_OF = {
+    "redis": _OPTIONS,
+    "rediss": (
+        *(*_OPTIONS, "ssl_cert_reqs", "ssl_check_hostname", "ssl_ca_certs", "ssl_ca_path"),
+        *("ssl_certfile", "ssl_keyfile", "ssl_password", "ssl_ciphers"),
+    ),
+    "unix": _OPTIONS,
+    "sentinel": ("master_name", "sentinel_password"),
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,7 @@ class Address:
                 return cls._of_sentinels(url)
             if scheme in _SOCKET_SCHEMES:
                 plain = "unix://" + rest.replace("virtual_host=", "db=")
+                _query(urlsplit(plain))
                 return cls(f"unix://{parse_url(plain)['path']}", plain)
             return cls._of_server(url)
         except (ValueError, KeyError):
@@ -56,7 +68,7 @@ class Address:
         parts = urlsplit(url)
         if parts.scheme not in ("redis", "rediss") or parts.fragment or "@" in parts.query:
             raise ValueError
-        query = dict(parse_qsl(parts.query))
+        query = _query(parts)
         if "ssl_cert_reqs" in query:
             query["ssl_cert_reqs"] = query["ssl_cert_reqs"].lower().removeprefix("cert_")
         database = int(parts.path.strip("/") or query.get("db", "0"))
@@ -66,7 +78,7 @@ class Address:
     @classmethod
     def _of_sentinels(cls, url: str) -> "Address":
         nodes = [urlsplit(node) for node in url.split(";")]
-        query = {name: value for node in nodes for name, value in parse_qsl(node.query)}
+        query = {name: value for node in nodes for name, value in _query(node).items()}
         if "master_name" not in query:
             raise ConfigError("redis_url: a sentinel URL needs ?master_name=NAME")
         database = int(next((node.path.strip("/") for node in nodes if node.path.strip("/")), 0))
@@ -78,3 +90,11 @@ class Address:
             master_name=query["master_name"],
             sentinel_password=query.get("sentinel_password"),
         )
+
+
+def _query(parts: SplitResult) -> dict[str, str]:
+    query, known = dict(parse_qsl(parts.query)), _OPTIONS_OF[parts.scheme]
+    if not set(query) <= set(known):
+        # The stray name is not quoted, as it may be a piece of a password.
+        raise ConfigError(f"redis_url: a {parts.scheme} URL's options are only {', '.join(known)}")
+    return query

@@ -13,7 +13,7 @@ from lmworker.journal import steps
 from lmworker.journal.address import Address
 from lmworker.journal.link import Patience, connect
 from lmworker.journal.shared_read import SharedRead
-from lmworker.journal.steps import Command, Op, Script, Sleep, Step, T, Wait
+from lmworker.journal.steps import Command, Op, Script, Step, T, Wait
 
 _COMMANDS_AT_ONCE = 16
 
@@ -68,5 +68,3 @@ class AsyncLink:
                     return await self._script(name)(args=[self._prefix, *arguments])
             case Wait():
                 return await self._reads.wait(step)
-            case Sleep(seconds):
-                return await asyncio.sleep(seconds)

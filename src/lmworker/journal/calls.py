@@ -19,11 +19,14 @@ _REPLY_KEPT_MS = 120_000
 _CLOCK_SLACK = timedelta(minutes=5)
 
 
-def call(settings: ClientSettings, task: str, kwargs: Mapping[str, Any], timeout: float) -> Op[Any]:
+def call(
+    settings: ClientSettings, task: str, kwargs: Mapping[str, Any], timeout: float | None
+) -> Op[Any]:
     """Run a task on the queue's text lane. Nothing of it stays in Redis afterwards."""
     lane, task_id = Queue(settings.queue).text_lane.name, uuid.uuid4().hex
     deadline = Deadline(timeout, f"a worker on the queue {settings.queue}; is one running?")
-    expires = datetime.now(UTC) + timedelta(seconds=min(timeout, 1e9)) + _CLOCK_SLACK
+    patience = timedelta(seconds=1e9 if timeout is None else min(timeout, 1e9))
+    expires = datetime.now(UTC) + patience + _CLOCK_SLACK
     headers = {message.REPLY: True, "ignore_result": True, "expires": expires.isoformat()}
     sent = message.compose(task, task_id, lane, kwargs, headers)
     if (yield Command(["LPUSH", lane, sent])) > settings.max_queue_length:

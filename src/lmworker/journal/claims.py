@@ -4,11 +4,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from lmworker.journal.ending import Ending, celery_state
+from lmworker.errors import Error
+from lmworker.journal.ending import Ending, celery_state, state_after
 from lmworker.journal.jobs import Jobs
 from lmworker.journal.message import id_mark
-from lmworker.journal.record import Record
-from lmworker.journal.steps import Argument, Op, Script, milliseconds
+from lmworker.journal.record import Record, read_outcome
+from lmworker.journal.steps import Argument, Command, Op, Script, milliseconds
 from lmworker.settings import Settings
 
 ClaimVerdict = Literal["yours", "ended", "later", "mismatch", "drop"]
@@ -42,13 +43,15 @@ class Write:
     events: list[str] = field(default_factory=list)
     fields: dict[str, Argument] = field(default_factory=dict)
     ending: Ending | None = None
+    heard: int = 0
+    """When Redis last confirmed the claim, on its clock."""
 
     def arguments(self) -> list[Argument]:
         """This job's part of the write script's arguments."""
         events = [*self.events, self.ending.event] if self.ending else self.events
         fields = [item for pair in self.fields.items() for item in pair]
         ending = self.ending.arguments if self.ending else []
-        place = (self.job_id, self.owner, id_mark(self.job_id), self.written)
+        place = (self.job_id, self.owner, id_mark(self.job_id), self.written, self.heard)
         return [*place, len(events), *events, len(fields), *fields, len(ending), *ending]
 
 
@@ -83,3 +86,21 @@ class Claims:
     def release(self, job_id: str, owner: str, *, as_loss: bool) -> Op[None]:
         """Let another worker claim a job at once."""
         yield Script("release", [job_id, owner, int(as_loss)])
+
+    def attend(self, idle_seconds: float) -> Op[None]:
+        """Be counted as up for a lease, and as idle for a while unless that is 0."""
+        idle = milliseconds(idle_seconds) if idle_seconds else 0
+        yield Script("attend", [self.jobs.queue.name, self.fingerprint, self._terms[0], idle])
+
+    def someone_is_idle(self) -> Op[bool]:
+        """Whether the queue has a worker with this model and no job."""
+        queue = f"{self.jobs.settings.key_prefix}:queue:{self.jobs.queue.name}"
+        return bool((yield Command(["EXISTS", f"{queue}:model:{self.fingerprint}:idle"])))
+
+    def restate(self, job_id: str, outcome: str) -> Op[None]:
+        """Write an ended job's state again, if a stock client has had Celery forget it."""
+        try:
+            state = state_after(job_id, read_outcome(outcome))
+        except Error as error:
+            state = state_after(job_id, error)
+        yield Script("restate", [job_id, state])

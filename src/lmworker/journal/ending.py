@@ -40,19 +40,23 @@ def conclude(record: Record, plan: Plan | None, answer: Answer, cause: Cause) ->
     place: dict[str, Any] = {"job_id": record.id, "seq": record.seq + 1}
     if isinstance(cause, Error):
         event = ErrorEvent(**place, code=cause.code, message=cause.message)
-        state = (
-            _revoked(record.id, str(cause))
-            if isinstance(cause, Expired)
-            else _raised(record.id, "FAILURE", "lmworker.errors", type(cause).__name__, str(cause))
-        )
-        return Ending(event.model_dump_json(), "failed", wrap(cause), state)
+        return Ending(event.model_dump_json(), "failed", wrap(cause), state_after(record.id, cause))
 
     result = _result(record, plan, answer, cause)
     done = DoneEvent(**place, **result.model_dump(include=set(DoneEvent.model_fields)))
-    if cause == "cancelled":
-        return Ending(done.model_dump_json(), cause, wrap(result), _revoked(record.id, cause))
-    state = celery_state(record.id, "SUCCESS", result.model_dump())
-    return Ending(done.model_dump_json(), "done", wrap(result), state)
+    status: JobStatus = "cancelled" if cause == "cancelled" else "done"
+    return Ending(done.model_dump_json(), status, wrap(result), state_after(record.id, result))
+
+
+def state_after(job_id: str, outcome: GenerateResult | Error) -> str:
+    """Celery's entry for a job that has ended."""
+    if isinstance(outcome, Expired):
+        return revoked_state(job_id, str(outcome))
+    if isinstance(outcome, Error):
+        return _raised(job_id, "FAILURE", "lmworker.errors", type(outcome).__name__, str(outcome))
+    if outcome.finish_reason == "cancelled":
+        return revoked_state(job_id, "cancelled")
+    return celery_state(job_id, "SUCCESS", outcome.model_dump())
 
 
 def celery_state(task_id: str, status: str, result: Any) -> str:
@@ -62,7 +66,8 @@ def celery_state(task_id: str, status: str, result: Any) -> str:
     return json.dumps({**entry, "traceback": None, "children": []}, separators=(",", ":"))
 
 
-def _revoked(task_id: str, reason: str) -> str:
+def revoked_state(task_id: str, reason: str) -> str:
+    """Celery's entry for a revoked task."""
     return _raised(task_id, "REVOKED", "celery.exceptions", "TaskRevokedError", reason)
 
 

@@ -1,14 +1,14 @@
 """What anyone may do to a job without holding it: enqueue, look, cancel, settle, forget."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from lmworker.errors import Conflict, NotFound, QueueFull, Unavailable
 from lmworker.events import ChunkEvent, parse_event
 from lmworker.journal import message
-from lmworker.journal.ending import Answer, conclude
+from lmworker.journal.ending import Answer, conclude, revoked_state
 from lmworker.journal.queue import Queue
 from lmworker.journal.record import Cause, Record
 from lmworker.journal.steps import Command, Op, Script, entries, milliseconds
@@ -62,7 +62,7 @@ class Jobs:
             ],
         )
         if verdict == "conflict":
-            raise Conflict(f"job_id: {job_id} belongs to another request")
+            raise Conflict(f"job_id: {job_id} belongs to another request or queue")
         if verdict == "full":
             raise QueueFull(f"{queue.name} has {limit} jobs waiting (max_queue_length)")
 
@@ -135,6 +135,18 @@ class Jobs:
         found = yield from self.queue.jobs(self.settings.key_prefix)
         return (yield from self.cancel_each(headers["id"] for headers in found))
 
+    def cancel_known(self, job_ids: Collection[str]) -> Op[int]:
+        """Cancel jobs that have a record or a message, provided that each of them has."""
+        unrecorded = set()
+        for job_id in job_ids:
+            if not (yield Command(["EXISTS", self.key(job_id, "record")])):
+                unrecorded.add(job_id)
+        if unrecorded:
+            found = yield from self.queue.jobs(self.settings.key_prefix)
+            if unknown := unrecorded - {headers["id"] for headers in found}:
+                raise _not_found(min(unknown))
+        return (yield from self.cancel_each(job_ids))
+
     def cancel_stamped(self, stamps: dict[str, Any]) -> Op[int]:
         """Cancel the queue's jobs that carry any of these stamps, and those still to come."""
         marks = message.stamp_marks(stamps)
@@ -145,7 +157,9 @@ class Jobs:
 
     def forget(self, job_id: str) -> Op[None]:
         """Erase a job's request, events and result. If it is running, it stops."""
-        yield Script("forget", [job_id, message.id_mark(job_id)])
+        yield Script(
+            "forget", [job_id, message.id_mark(job_id), revoked_state(job_id, "forgotten")]
+        )
 
     def _inspect(self, job_id: str, seq: int) -> Op[Sighting]:
         now, fields, events_kept, event = yield Script("inspect", [job_id, seq])

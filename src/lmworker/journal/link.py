@@ -17,12 +17,13 @@ from redis.exceptions import (
     OutOfMemoryError,
     ReadOnlyError,
     RedisError,
+    ResponseError,
 )
 
 from lmworker.errors import Unavailable
 from lmworker.journal import steps
 from lmworker.journal.address import Address
-from lmworker.journal.steps import Command, Op, Script, Sleep, Step, T, Wait
+from lmworker.journal.steps import Command, Op, Script, Step, T, Wait
 
 # Loading after a restart is a ConnectionError too. The last two are a failover in progress.
 _PASSING = (redis.ConnectionError, redis.TimeoutError, ReadOnlyError, MasterDownError)
@@ -66,9 +67,8 @@ class Patience:
             cause = "refused the login; check the password in the URL"
         elif isinstance(error, OutOfMemoryError):
             cause = "is out of memory; raise its maxmemory or shorten the retention"
-        elif (
-            isinstance(error, ClusterError | ClusterCrossSlotError)
-            or "cluster" in str(error).lower()
+        elif isinstance(error, ClusterError | ClusterCrossSlotError) or (
+            isinstance(error, ResponseError) and "cluster" in str(error).lower()
         ):
             cause = "is a Redis Cluster, which is not supported; use Redis or Sentinel"
         elif not isinstance(error, _PASSING):
@@ -128,5 +128,3 @@ class Link:
                 block = steps.milliseconds(seconds)
                 reply: Any = self.redis.xread({key: f"{after}-0"}, steps.READ_COUNT, block)
                 return steps.entries(reply[0][1]) if reply else []
-            case Sleep(seconds):
-                return time.sleep(seconds)

@@ -6,7 +6,7 @@ import time
 from lmworker.errors import InvalidRequest, NotFound, WaitTimeout
 from lmworker.events import DoneEvent, ErrorEvent, Event, parse_event
 from lmworker.journal.jobs import Jobs, journal_damaged
-from lmworker.journal.steps import Entries, Op, Sleep, Wait
+from lmworker.journal.steps import READ_COUNT, Command, Entries, Op, Wait, entries
 
 LOOK_SECONDS = 2.0
 """How long a reader waits on a silent stream before it looks at the record."""
@@ -40,7 +40,12 @@ class Deadline:
 class Reader:
     """One pass over a job's events."""
 
-    def __init__(self, jobs: Jobs, job_id: str, after: int) -> None:
+    def __init__(self, jobs: Jobs, job_id: str, after: int | Event) -> None:
+        self._seen: Event | None = None
+        if isinstance(after, Event):
+            if after.job_id != job_id:
+                raise InvalidRequest(f"after: is an event of job {after.job_id}, not of {job_id}")
+            self._seen, after = after, after.seq
         if not isinstance(after, int) or after < 0:
             raise InvalidRequest(f"after: should be a seq of 0 or more, not {after!r}")
         self._jobs, self._job_id = jobs, job_id
@@ -64,18 +69,23 @@ class Reader:
             if not found or time.monotonic() - self._heard_at > _AWAY_SECONDS:
                 unread = yield from self._verify()
             self._heard_at = time.monotonic()
+            if unread and not found:
+                page = ["XRANGE", key, f"{self._seq + 1}-0", "+", "COUNT", str(READ_COUNT)]
+                found = entries((yield Command(page)))
             if found:
                 return self._accept(found)
-            if not unread and not self.finished:
+            if not self.finished:
                 deadline.check()
-            elif unread:
-                yield Sleep(0.005)
         return []
 
     def _verify(self) -> Op[bool]:
         """Check that what was read still stands, and say whether there is more."""
         sighting = yield from self._jobs.look(self._job_id, self._seq)
         record = sighting.record
+        if self._seen and (sighting.events_kept or not record.ended):
+            if not sighting.event or parse_event(sighting.event) != self._seen:
+                raise journal_damaged(record.id)
+            self._seen = None
         if self._last is None and self._seq > record.seq:
             raise InvalidRequest(f"after: job {record.id} has only {record.seq} events")
         if record.ended and not sighting.events_kept and self._seq < record.seq:

@@ -37,7 +37,7 @@ class Record(BaseModel):
     losses: int = 0
     solo_losses: int = 0
     mismatch: int | None = None
-    """When a worker with another model first turned the job down."""
+    """Since when workers with other models have turned the job down, with none of its own up."""
 
     plan: str | None = None
     started: int | None = None

@@ -36,14 +36,7 @@ class Wait:
     seconds: float
 
 
-@dataclass(frozen=True)
-class Sleep:
-    """A pause."""
-
-    seconds: float
-
-
-Step = Command | Script | Wait | Sleep
+Step = Command | Script | Wait
 Op: TypeAlias = Generator[Step, Any, T]
 
 READ_COUNT = 512

@@ -78,9 +78,7 @@ class Checkpoint:
                 case hub.RepositoryNotFoundError() | hub.HFValidationError():
                     return "is not a folder or a model on the hub (a private one needs HF_TOKEN)"
                 case hub.LocalEntryNotFoundError():
-                    return (
-                        "is not a folder or cached, and the hub refuses it or is out of reach"
-                    )
+                    return "is not a folder or cached, and the hub refuses it or is out of reach"
         if "trust_remote_code" in str(error):
             return "runs code of its own; read it, then allow it with --trust-remote-code"
         return f"cannot be loaded: {str(error).strip().partition(chr(10))[0]}"

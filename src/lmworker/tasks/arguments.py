@@ -35,6 +35,7 @@ def read_order(args: Sequence[Any], kwargs: Mapping[str, Any], settings: Setting
         raise InvalidRequest(
             "args: should be a string, token ids, messages, or the result of render or tokenize"
         )
+    validate(GenerateFields, {"prompt": "", "primer": primed}, settings)
     is_chat = isinstance(parent, list) and bool(parent) and isinstance(parent[0], dict)
     fields = {**kwargs, "messages" if is_chat else "prompt": parent}
     return Order(validate(GenerateFields, fields, settings), primed)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
-from lmworker.errors import Unavailable
+from lmworker.errors import EngineError, Unavailable
 from lmworker.events import ChunkEvent, Event, ResumeEvent, StartEvent
 from lmworker.journal.claims import Write, WriteVerdict
 from lmworker.journal.ending import Answer, Ending, conclude
@@ -42,6 +42,7 @@ class Attempt:
         self.fate: Fate | None = None
         self.settled = threading.Event()
         self._clock = record.now - time.monotonic() * 1000
+        self._heard = record.now
         self._generation: Generation | None = None
         self._cause: Cause | None = None
         self._prepared = self._leaving = False
@@ -108,11 +109,16 @@ class Attempt:
             if record.deadline is not None and self._now() > record.deadline:
                 self.stop("timeout")
             if self._prepared and not self.ending:
-                if cause := self._take_news():
-                    self._conclude(cause)
+                try:
+                    if cause := self._take_news():
+                        self._conclude(cause)
+                except Exception as error:  # this thread writes for every job
+                    self._conclude(EngineError(f"the answer cannot be written: {type(error)}"))
                 self._last_write = self._leaving
             events, fields = list(self._events), dict(self._fields)
-            return Write(record.id, self.owner, record.seq, events, fields, self.ending)
+            return Write(
+                record.id, self.owner, record.seq, events, fields, self.ending, self._heard
+            )
 
     def wrote(self, write: Write, verdict: WriteVerdict, seq: int) -> None:
         """Take Redis's reply to `next_write`."""
@@ -131,7 +137,7 @@ class Attempt:
                 self._confirm(write, verdict)
 
     def _confirm(self, write: Write, verdict: WriteVerdict) -> None:
-        self._full_since = None
+        self._full_since, self._heard = None, self._now()
         self.record.seq += len(write.events)
         del self._events[: len(write.events)]
         for name in write.fields:
@@ -151,7 +157,9 @@ class Attempt:
             self._note("first_token", self._now())
             self._note("cached_tokens", self._generation.cached_tokens)
         if text or token_ids:
-            self._add(ChunkEvent, text=text, token_ids=token_ids)
+            # If Redis loses a tail, what replaces it must not pass for what a reader has seen.
+            again = {"attempt": self.record.attempt} if self.record.attempt > 1 else {}
+            self._add(ChunkEvent, text=text, token_ids=token_ids, **again)
             self.answer.text += text
             self.answer.token_ids += token_ids
         return cause

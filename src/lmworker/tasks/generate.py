@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from lmworker.errors import EngineError, Error, Unavailable, Unsupported, WorkerLost
 from lmworker.journal.claims import Bid, Claims, Write
@@ -33,14 +33,18 @@ class NotHere(Exception):
         """When the message should come again. None if it has no more use."""
 
 
+class Forgotten(Exception):
+    """The job was erased while it ran."""
+
+
 class GenerateTask:
     """Runs generate jobs, each on its caller's thread."""
 
     def __init__(self, runtime: Runtime, link: Link, settings: Settings, worker: str) -> None:
         self._runtime, self._link, self._settings = runtime, link, settings
-        self._claims = Claims(settings, worker, runtime.model.fingerprint)
-        self.jobs = self._claims.jobs
-        self.writer = Writer(link, self._claims, settings.chunk_rate)
+        self.claims = Claims(settings, worker, runtime.model.fingerprint)
+        self.jobs = self.claims.jobs
+        self.writer = Writer(link, self.claims, settings.chunk_rate)
         self.turns = Turns()
         self.failing = False
         """The engine is past use, so each job that is handed over counts it as a loss."""
@@ -49,11 +53,12 @@ class GenerateTask:
         self, bid: Bid, order: Order | Error | None, time_limit: float | None = None
     ) -> GenerateResult:
         """The job's result, or raise its error. With no `order`, the record holds the request."""
-        verdict, record = self._redis(self._claims.claim(bid))
+        verdict, record = self._redis(self.claims.claim(bid))
         if verdict == "drop" or record is None:
             log.info("Dropped a second send of job %s", bid.job_id)
             raise NotHere(None)
         if verdict == "ended":
+            self._redis(self.claims.restate(bid.job_id, record.outcome or ""))
             return read_outcome(record.outcome or "")
         if verdict == "later":
             raise NotHere((record.lease - record.now) / 1000)
@@ -65,7 +70,7 @@ class GenerateTask:
         with self.writer.serving(attempt):
             with _ending_on_failure(attempt):
                 self._look_back(attempt, order)
-            with self.turns.turn(alone, give_up=lambda: attempt.stopping):
+            with self.turns.turn(alone, give_up=lambda: self._gives_up(attempt, alone)):
                 if not attempt.stopping:
                     with _ending_on_failure(attempt):
                         self._start(attempt, order, alone, time_limit)
@@ -81,6 +86,13 @@ class GenerateTask:
         except (Unavailable, Unsupported) as error:
             log.warning("A job is put off: %s", error.message)
             raise NotHere(self._settings.lease) from None
+
+    def _gives_up(self, attempt: Attempt, alone: bool) -> bool:
+        """A job that must run alone need not wait for this worker to empty, if another has."""
+        with suppress(Unavailable):
+            if alone and self._link.run(self.claims.someone_is_idle(), timeout=0):
+                attempt.leave()
+        return attempt.stopping
 
     def _turn_down(self, record: Record) -> NotHere:
         """Wait for a worker with the job's own model, but not for ever."""
@@ -111,7 +123,7 @@ class GenerateTask:
         if alone:
             # This must be in Redis before the job has a chance to kill the worker.
             write = Write(record.id, attempt.owner, record.seq, fields={"alone": 1})
-            self._link.run(self._claims.write([write]))
+            self._link.run(self.claims.write([write]))
         if plan := attempt.plan:
             room = runtime.engine.context_length - len(plan.prompt_ids)
             if room < plan.max_tokens:
@@ -127,7 +139,7 @@ class GenerateTask:
             time_limit = min((limit for limit in limits if limit), default=None)
         generation = Generation(plan, runtime.renderer)
         generation.replay(attempt.answer.token_ids, attempt.answer.text)
-        opening = Opening(self._claims.worker, runtime.model.fingerprint, time_limit)
+        opening = Opening(self.claims.worker, runtime.model.fingerprint, time_limit)
         if attempt.begin(generation, opening) and not generation.over:
             runtime.engine.submit(generation)
 
@@ -136,12 +148,12 @@ class GenerateTask:
         if attempt.fate == "ended" and attempt.ending:
             return read_outcome(attempt.ending.outcome)
         if attempt.fate == "handed_over":
-            self._redis(self._claims.release(job_id, attempt.owner, as_loss=self.failing))
+            self._redis(self.claims.release(job_id, attempt.owner, as_loss=self.failing))
             raise NotHere(0)
         if attempt.fate == "fenced":
             log.warning("Job %s has gone to another worker", job_id)
             raise NotHere(_RETRY_SECONDS)
-        raise NotHere(None)
+        raise Forgotten
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """The Celery worker. `celery -A lmworker.worker worker` finds its app here."""
 
 import functools
+import os
+import sys
 from typing import Any
 
 from lmworker.errors import ConfigError
@@ -14,7 +16,8 @@ def _app() -> Any:
         check_environment()
         return create_app(Settings.load({}))
     except ConfigError as error:
-        raise SystemExit(f"Error: {error.message}") from None
+        print(f"Error: {error.message}", file=sys.stderr)
+        raise SystemExit(os.EX_CONFIG) from None
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import redis
+from celery import states
 from celery.backends.redis import RedisBackend
 from celery.exceptions import TaskRevokedError
 
@@ -27,6 +28,14 @@ class JournalBackend(RedisBackend):
             service = self.app.service
             return service.link.run(service.jobs.rule_out(task_id, _cause(result)))
         return super().store_result(task_id, result, state, *args, request=request, **kwargs)
+
+    def mark_as_revoked(
+        self, task_id: str, reason: str = "", request: Any = None, **options: Any
+    ) -> None:
+        """Celery would leave the rest of a discarded task's chain pending for ever."""
+        super().mark_as_revoked(task_id, reason, request, **options)
+        chain = getattr(request, "chain", None)
+        self._fail_chain(chain, TaskRevokedError(reason), state=states.REVOKED)
 
     def _create_client(self, **params: Any) -> Any:
         return connect(redis, self.app.service.link.address, decode=False)

@@ -50,3 +50,5 @@ class Transport(stock.Transport):
     """Connects to the address that `broker_settings` was given."""
 
     Channel = _Channel
+    # A full Redis refuses Celery's declarations. This makes it try again, and not exit.
+    connection_errors = (*stock.Transport.connection_errors, redis.exceptions.OutOfMemoryError)

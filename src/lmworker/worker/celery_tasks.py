@@ -14,7 +14,7 @@ from lmworker.journal.claims import Bid
 from lmworker.requests import TEXT_TASKS
 from lmworker.results import Reply
 from lmworker.tasks.arguments import Order, read_order
-from lmworker.tasks.generate import NotHere
+from lmworker.tasks.generate import Forgotten, NotHere
 from lmworker.tasks.text import run_text
 from lmworker.validation import digest
 from lmworker.worker.delivery import Delivery, current_delivery
@@ -58,6 +58,8 @@ def _generate(task: Any, service: Service, delivery: Delivery) -> Any:
         outcome = service.generate.run(_bid(delivery, order), order, delivery.time_limit)
     except Expired as error:
         raise _revoked(task, str(error), expired=True) from None
+    except Forgotten:
+        raise _revoked(task, "forgotten", expired=False) from None
     except NotHere as elsewhere:
         delivery.retry_in = elsewhere.retry_in
         raise Ignore from None

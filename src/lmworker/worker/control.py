@@ -4,7 +4,7 @@ from typing import Any
 
 from celery.utils.functional import maybe_list
 from celery.worker import state as worker_state
-from celery.worker.control import control_command, ok
+from celery.worker.control import control_command, nok, ok
 
 from lmworker.journal.message import id_mark, stamp_marks
 from lmworker.worker.delivery import is_job_id
@@ -18,6 +18,8 @@ def register() -> None:
     )
     control_command(variadic="headers", signature="[key=value ...]")(revoke_by_stamped_headers)
     control_command()(shutdown)
+    for name in ("time_limit", "rate_limit"):
+        control_command(name=name)(_refuse)
 
 
 def revoke(state: Any, task_id: Any, **_: Any) -> Any:
@@ -51,3 +53,7 @@ def shutdown(state: Any, **_: Any) -> Any:
     """Drain and exit, as on SIGTERM."""
     state.app.service.stopping.set()
     return ok("draining")
+
+
+def _refuse(state: Any, **_: Any) -> Any:
+    return nok("this worker has no such limit; give a job its own timeout or priority")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from lmworker.errors import Unavailable
 from lmworker.journal.link import Link
+from lmworker.tasks.generate import GenerateTask
 from lmworker.worker.lane import Lane
 
 log = logging.getLogger(__name__)
@@ -13,8 +14,8 @@ log = logging.getLogger(__name__)
 _BEATS_PER_LEASE = 10
 
 
-def beat(link: Link, lanes: Sequence[Lane], lease: float) -> None:
-    """Beat for the rest of the process's life. `link` must not retry.
+def beat(link: Link, lanes: Sequence[Lane], task: GenerateTask, lease: float) -> None:
+    """Beat for the rest of the process's life. `link` must not retry, and the first lane has jobs.
 
     When Redis has been away, every lease has lapsed though no worker has died. So a beat
     requeues only what had lapsed by the beat before, and after a gap nothing for a whole lease.
@@ -28,6 +29,9 @@ def beat(link: Link, lanes: Sequence[Lane], lease: float) -> None:
         try:
             for lane in lanes:
                 redis_time = link.run(lane.queue.keep(lane.tags, lease, lapsed_by))
+            if lanes[0].is_open:
+                idle_seconds = 0 if task.writer.attempts else 2 * lease / _BEATS_PER_LEASE
+                link.run(task.claims.attend(idle_seconds))
         except Unavailable as error:
             if not away:
                 log.warning("%s", error.message)

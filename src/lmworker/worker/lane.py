@@ -42,6 +42,11 @@ class Lane:
         with self._changed:
             return list(self._tags)
 
+    @property
+    def is_open(self) -> bool:
+        """Whether it takes messages when it has room."""
+        return not (self.paused or self._closed)
+
     def run(self, handle: Callable[[Delivery], None]) -> None:
         """Take messages until closed."""
         while not self._closed:

@@ -70,7 +70,7 @@ class Service:
             return
         self._opened = True
         impatient = Link(self.settings.redis_url, self.settings.key_prefix, patience=0)
-        self._spawn("heartbeat", beat, impatient, self.lanes, self.settings.lease)
+        self._spawn("heartbeat", beat, impatient, self.lanes, self.generate, self.settings.lease)
         self._spawn("writer", self.generate.writer.run)
         self._spawn("watchdog", self._watch)
         for lane in self.lanes:

@@ -20,8 +20,9 @@ local function verdict()
     end
   end
 
-  local known = redis.call('HMGET', record, 'digest', 'message_id', 'fingerprint', 'alone')
+  local known = redis.call('HMGET', record, 'digest', 'message_id', 'fingerprint', 'alone', 'queue')
   if not is_ticket and known[1] and known[1] ~= digest then return 'drop' end
+  if not is_ticket and known[5] and known[5] ~= queue then return 'drop' end
   if job.ended then
     redis.call('HDEL', record, 'unseen')
     return 'ended'
@@ -39,7 +40,11 @@ local function verdict()
     if redis.call('EXISTS', mark_key(mark)) == 1 then redis.call('HSET', record, 'cancel', 1) end
   end
   if known[3] and known[3] ~= fingerprint then
-    redis.call('HSETNX', record, 'mismatch', whole(now))
+    if redis.call('EXISTS', model_key(queue, known[3])) == 1 then
+      redis.call('HDEL', record, 'mismatch')
+    else
+      redis.call('HSETNX', record, 'mismatch', whole(now))
+    end
     return 'mismatch'
   end
 

@@ -6,8 +6,8 @@ local max_length = tonumber(argument())
 local lists = arguments(argument())
 
 if load(id) then
-  local known = redis.call('HGET', record_key(id), 'digest')
-  return (not known or known == digest) and 'ok' or 'conflict'
+  local known = redis.call('HMGET', record_key(id), 'digest', 'queue')
+  return (known[1] or digest) == digest and (known[2] or queue) == queue and 'ok' or 'conflict'
 end
 
 local length = 0

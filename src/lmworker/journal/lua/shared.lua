@@ -25,6 +25,10 @@ local function mark_key(mark) return prefix .. ':revoked:' .. mark end
 local function taken_key(queue) return prefix .. ':queue:' .. queue .. ':taken' end
 local function due_key(queue) return prefix .. ':queue:' .. queue .. ':due' end
 
+local function model_key(queue, model) return prefix .. ':queue:' .. queue .. ':model:' .. model end
+-- Holds a time since which Redis has not lost its data.
+local since_key = prefix .. ':since'
+
 -- A Redis at its memory limit refuses only a script's first write, and never a deletion.
 -- Work that ends jobs or keeps them safe starts with this, so that it goes through.
 local function even_when_full() redis.call('DEL', prefix .. ':nothing') end
@@ -61,6 +65,7 @@ end
 local function hold(job, owner, lease, takeover_wait)
   redis.call('HSET', record_key(job.id), 'owner', owner, 'lease', whole(now + lease))
   overdue_at(job, now + lease + takeover_wait)
+  redis.call('SET', since_key, redis.call('GET', since_key) or whole(now), 'EX', 30 * 86400)
 end
 
 local function append(job, event)

@@ -6,9 +6,11 @@ local keep_events, keep_result = argument(), argument()
 local probe = redis.pcall('SET', prefix .. ':nothing', '', 'XX')
 local full = type(probe) == 'table' and probe.err ~= nil
 even_when_full()
+local kept_since = tonumber(redis.call('GET', since_key) or now + 1)
 
 local function write()
   local id, owner, mark, written = argument(), argument(), argument(), tonumber(argument())
+  local heard = tonumber(argument())
   local events = arguments(argument())
   local fields = arguments(argument())
   local ending = arguments(argument())
@@ -16,6 +18,8 @@ local function write()
   local job = load(id)
   if not job then
     if redis.call('EXISTS', mark_key(mark)) == 1 then return {'forgotten', 0} end
+    -- After a lapse, another worker may have ended the job, and its record may since have gone.
+    if now - heard > 0.8 * lease and kept_since <= heard then return {'fenced', 0} end
     hold(create(id, keep_events, keep_result), owner, lease, takeover_wait)
     return {'damaged', 0}
   end
