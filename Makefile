@@ -1,5 +1,6 @@
 PYTHON ?= python3
 PROMPT ?= Explain in two sentences what a job queue is for.
+PROMPTS ?= ../shared/data/mt-bench/question.jsonl
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e
 
@@ -28,7 +29,7 @@ soak: .venv/.dev
 	$(BIN)/python -m tests.long.soak $(ARGS)
 
 bench: .venv/.bench
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks --prompts "$(PROMPTS)" $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

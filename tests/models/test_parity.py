@@ -1,10 +1,11 @@
 """In float32, greedy ids are those of transformers' `generate()`, however the steps fall."""
 
 import random
+from platform import machine
 
 import pytest
 
-from tests.support.models import GPT2, SMOL, TINY, UNPACKABLE, Served, stock_greedy
+from tests.support.models import GPT2, NATIVE, SMOL, TINY, UNPACKABLE, Served, stock_greedy
 
 TEXT = (
     "A lighthouse keeper writes down every ship that passes. On Monday there were three, on "
@@ -14,10 +15,13 @@ TEXT = (
 COUNT = 20
 
 
-@pytest.mark.parametrize("name", [SMOL, GPT2, *TINY])
-def test_alone_in_a_batch_in_chunks_and_across_preemption(name, tiny):
+@pytest.mark.parametrize(
+    ("name", "native"),
+    [*((name, False) for name in (SMOL, GPT2, *TINY)), *((name, True) for name in (SMOL, *NATIVE))],
+)
+def test_alone_in_a_batch_in_chunks_and_across_preemption(name, native, tiny):
     model = tiny(name) if name in TINY else name
-    with Served(model, step_tokens=5, kv_cache_tokens=112) as served:
+    with Served(model, step_tokens=5, kv_cache_tokens=112, native_kernels=native) as served:
         ids = served.runtime.renderer.encode(TEXT, True)
         prompts = [ids[:47], ids[3:4], ids[5:35], ids[:33], ids[9:25]]
         expected = [stock_greedy(model, prompt, COUNT) for prompt in prompts]
@@ -26,6 +30,7 @@ def test_alone_in_a_batch_in_chunks_and_across_preemption(name, tiny):
         assert served.answer(**jobs[0]).token_ids == expected[0]
         assert served.finish(*[served.start(**job) for job in jobs]) == expected
         assert served.engine.features["batching"] == (name not in UNPACKABLE)
+        assert served.engine.features["native_kernels"] == (native and machine() == "x86_64")
         assert name in UNPACKABLE or served.engine.scheduler.preemptions
 
 

@@ -1,0 +1,89 @@
+"""`make bench`"""
+
+import argparse
+import json
+import os
+import re
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchmarks import behaviour, report
+from benchmarks.contenders import CONTENDERS, ROOT
+from benchmarks.loads import read_prompts
+from benchmarks.races import RACES, SMALL, race
+from lmworker import ConfigError
+
+PARTS = [*RACES, "behaviour", "perplexity"]
+
+
+def parse():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    add = parser.add_argument
+    add("--prompts", type=Path, required=True, help="MT-Bench's question.jsonl, or a prompt a line")
+    add("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run (all)")
+    add("--without", nargs="+", choices=CONTENDERS, default=[], help="contenders to leave out")
+    add("--rounds", type=int, choices=range(1, 100), metavar="N", default=3)
+    add("--peers", type=Path, default="~/.cache/lmworker-peers", help="where they are installed")
+    add("--out", type=Path, default=ROOT / "build/benchmark", help="a folder for the report")
+    options = parser.parse_args()
+    try:
+        options.texts = read_prompts(options.prompts)
+    except (ValueError, ConfigError) as error:
+        parser.error(getattr(error, "message", str(error)))
+    return options
+
+
+def run_races(model, options, tokenizer, results):
+    """Every chosen race on one model. A contender starts once, at its first turn."""
+    with ExitStack() as stack:
+        started = {}
+
+        def contender_for(name):
+            if name not in started:
+                kind, choices = CONTENDERS[name]
+                started[name] = stack.enter_context(kind(model))
+                started[name].start(options.peers.expanduser().absolute(), **choices)
+            return started[name]
+
+        for name, (raced, cells) in RACES.items():
+            chosen = [cell for cell in cells if cell.contender not in options.without]
+            if raced == model and name in options.only and chosen:
+                rows = race(chosen, contender_for, options.texts, tokenizer, options.rounds)
+                results["races"][name] = rows
+                report.plot(rows, f"{name}: {model}, bfloat16", options.out / f"{name}.png")
+                save(results, options.out)
+        for name, contender in started.items():
+            facts = contender.startup_seconds, contender.peak_mib()
+            results["processes"].append([model.partition("/")[2], name, *facts])
+
+
+def save(results, folder):
+    (folder / "results.json").write_text(json.dumps(results))
+    (folder / "report.md").write_text(report.markdown(results))
+
+
+def main():
+    options = parse()
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(SMALL)  # the larger model has the same
+    options.out.mkdir(parents=True, exist_ok=True)
+    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["CPU"]
+    machine = f"{len(os.sched_getaffinity(0))} cores of {processor[0]}"
+    results = {"machine": machine, "rounds": options.rounds}
+    results |= {"races": {}, "figures": {}, "processes": []}
+    for model in dict.fromkeys(model for model, _ in RACES.values()):
+        run_races(model, options, tokenizer, results)
+    figures = results["figures"]
+    if "behaviour" in options.only:
+        figures["behaviour"] = behaviour.behaviour(options.texts, tokenizer, options.rounds)
+    if "perplexity" in options.only:
+        figures["perplexity"] = behaviour.perplexity(options.texts, tokenizer)
+    save(results, options.out)
+    print(report.markdown(results))
+    print(f"The report and the plots are in {options.out}.", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""What lmworker alone is measured on: waits under load, the prefix cache, and int8's cost."""
+
+import asyncio
+import math
+import statistics
+import time
+from collections import Counter
+
+import numpy as np
+
+from benchmarks.contenders import Queue
+from benchmarks.loads import LOADS, TOKENS, long_ids
+from benchmarks.races import LARGER, SMALL
+from lmworker import AsyncClient
+
+GREEDY = {"temperature": 0, "max_tokens": TOKENS}
+
+
+def behaviour(texts, tokenizer, rounds):
+    """Each figure's values, one for each round."""
+    prompts = LOADS["greedy"].prompts(texts, tokenizer, 32)
+    longs = [long_ids(tokenizer, texts, start) for start in range(rounds)]
+    with Queue(SMALL) as queue:
+        queue.start(None, max_jobs=16, prefix_cache=True)
+        queue.run(prompts[:16], GREEDY, 16)
+        found = [
+            second_turn(queue, long, prompts[0][-20:])
+            | asyncio.run(disturbance(queue, prompts[:4], long[::-1]))
+            | asyncio.run(tokenize_under_load(queue, prompts, texts))
+            for long in longs
+        ]
+    with Queue(SMALL) as queue:
+        queue.start(None, workers=2, max_jobs=16, threads=1)
+        for figures in found:
+            figures |= asyncio.run(burst(queue, prompts[:16]))
+    return {name: [figures[name] for figures in found] for name in found[0]}
+
+
+def second_turn(queue, long, question):
+    [[sent, first]] = queue.run([long], {**GREEDY, "max_tokens": 20}, 1)
+    answer = [token for _, ids in first for token in ids]
+    [[again, second]] = queue.run([long + answer + question], {**GREEDY, "max_tokens": 1}, 1)
+    cold, cached = first[0][0] - sent, second[0][0] - again
+    return {
+        "first token after 2,000 new tokens, ms": cold * 1000,
+        "first token of the second turn, ms": cached * 1000,
+        "the second turn is sooner by, times": cold / cached,
+    }
+
+
+async def disturbance(queue, prompts, long):
+    streams = asyncio.create_task(queue.race(prompts, {**GREEDY, "max_tokens": 300}, len(prompts)))
+    await asyncio.sleep(1)
+    [[sent, [[read, _]]]] = await queue.race([long], {**GREEDY, "max_tokens": 1}, 1)
+    times = [np.array([at for at, _ in deliveries]) for _, deliveries in await streams]
+    before = np.concatenate([np.diff(each[each < sent]) for each in times])
+    during = np.concatenate([np.diff(each[(each > sent) & (each < read)]) for each in times])
+    return {
+        "usual gap of 4 streams, ms": float(np.median(before)) * 1000,
+        "their longest gap as a 2,000-token prompt is read, ms": float(during.max()) * 1000,
+    }
+
+
+async def tokenize_under_load(queue, prompts, texts):
+    load, waits = asyncio.create_task(queue.race(prompts, GREEDY, 32)), []
+    async with AsyncClient(queue.url) as client:
+        while not load.done():
+            began = time.perf_counter()
+            await client.tokenize(text=texts[len(waits) % len(texts)])
+            waits.append((time.perf_counter() - began) * 1000)
+            await asyncio.sleep(0.02)
+    await load
+    return {
+        "tokenize under full load, p50 ms": statistics.median(waits),
+        "tokenize under full load, p99 ms": float(np.percentile(waits, 99)),
+    }
+
+
+async def burst(queue, prompts):
+    async with AsyncClient(queue.url) as client:
+        request = {"max_tokens": 32, "ignore_eos": True}
+        jobs = await asyncio.gather(*(client.generate(prompt=ids, **request) for ids in prompts))
+        await asyncio.gather(*(job.result(timeout=120) for job in jobs))
+        shares = Counter([(await anext(job.events())).worker for job in jobs])
+    return {f"the busier of two workers' share of {len(jobs)} jobs": max(shares.values())}
+
+
+def perplexity(texts, tokenizer):
+    """Of the prompts' own text, with and without int8 weights."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from lmworker.runtime.engines.int8 import quantize
+
+    model = AutoModelForCausalLM.from_pretrained(LARGER, dtype=torch.bfloat16).requires_grad_(False)
+    ids = torch.tensor(tokenizer.encode("\n\n".join(texts))[:4096]).split(512)
+
+    def measure():
+        losses = [model(row[None], labels=row[None]).loss * (len(row) - 1) for row in ids]
+        weights = [
+            *model.parameters(),
+            *(m.weight for m in model.modules() if hasattr(m, "scales")),
+        ]
+        mean = float(sum(losses)) / sum(len(row) - 1 for row in ids)
+        return math.exp(mean), sum(weight.nbytes for weight in weights) / 2**20
+
+    plain = measure()
+    quantize(model)
+    return {
+        f"{name}, {kind}": [value]
+        for kind, values in (("bfloat16", plain), ("int8", measure()))
+        for name, value in zip(("perplexity", "MiB of weights"), values, strict=True)
+    }

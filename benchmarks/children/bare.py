@@ -1,0 +1,35 @@
+"""lmworker's engine with no Celery, Redis or reader. Its settings are in the environment."""
+
+import time
+
+from benchmarks.children.protocol import serve
+from lmworker.runtime.generation import Generation
+from lmworker.runtime.loading import load
+from lmworker.settings import Settings
+
+runtime = load(Settings.load({}))
+engine = runtime.engine
+
+
+def run(prompts, sampling, jobs):
+    waiting, running, traces = list(reversed(prompts)), {}, []
+
+    def on_step():
+        for generation, deliveries in list(running.items()):
+            if token_ids := generation.take().token_ids:
+                deliveries.append([time.perf_counter(), token_ids])
+            if generation.over:
+                del running[generation]
+        while waiting and len(running) < jobs:
+            traces.append([time.perf_counter(), []])
+            plan = runtime.plan({"prompt": waiting.pop(), "ignore_eos": True, **sampling})
+            running[generation := Generation(plan, runtime.renderer)] = traces[-1][1]
+            engine.submit(generation)
+        engine.stopped = not running
+
+    on_step()
+    engine.run(on_step)
+    return traces
+
+
+serve(run)

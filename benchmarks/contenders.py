@@ -1,0 +1,224 @@
+"""What is raced. Each contender is a tree of processes, frozen while another has its turn.
+
+A *trace* is one request: when it was sent, and each delivery's time and token ids.
+"""
+
+import asyncio
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from benchmarks import peers
+from lmworker import AsyncClient, Client, WaitTimeout
+from lmworker.cli.children import child
+from lmworker.cli.private_redis import private_redis
+
+ROOT = Path(__file__).parents[1]
+CONTEXT = 2304
+MOST_JOBS = 64
+_START_SECONDS = 900
+
+
+class Contender(ExitStack):
+    """Leaving it ends its processes."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.processes = model, []
+        self._log = self.enter_context(tempfile.NamedTemporaryFile("w+"))  # noqa: SIM115
+
+    def launch(self, command, environment=None, **options):
+        """Start a process, whose start-up time counts from now."""
+        self._launched = time.perf_counter()
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("LMWORKER_")}
+        options = {"stdout": self._log, "stderr": self._log, "cwd": ROOT, **options}
+        started = child(command, env={**inherited, **(environment or {})}, **options)
+        self.processes.append(self.enter_context(started))
+        self.callback(self._signal, "resume")
+        return self.processes[-1]
+
+    def await_ready(self, is_ready):
+        while not is_ready():
+            late = time.perf_counter() - self._launched > _START_SECONDS
+            if late or any(process.poll() is not None for process in self.processes):
+                raise self.failure("did not start")
+            time.sleep(0.02)
+        self.startup_seconds = time.perf_counter() - self._launched
+
+    def failure(self, what):
+        ending = Path(self._log.name).read_text(errors="replace")[-3000:]
+        return RuntimeError(f"{type(self).__name__} {what}:\n{ending}")
+
+    @contextmanager
+    def turn(self):
+        self._signal("resume")
+        time.sleep(0.3)
+        try:
+            yield
+        finally:
+            time.sleep(0.1)
+            self._signal("suspend")
+
+    def peak_mib(self):
+        """The sum of each process's peak resident memory."""
+        statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in self._tree())
+        peaks = (peak for status in statuses for peak in re.findall(r"VmHWM:\s*(\d+)", status))
+        return sum(map(int, peaks)) / 1024
+
+    def _tree(self):
+        roots = [psutil.Process(each.pid) for each in self.processes if each.poll() is None]
+        return [each for root in roots for each in (root, *root.children(recursive=True))]
+
+    def _signal(self, action):
+        for process in self._tree():
+            with suppress(psutil.NoSuchProcess):
+                getattr(process, action)()
+
+
+async def closed_loop(ask, prompts, jobs):
+    """`jobs` callers, each of which sends its next prompt as its last answer ends."""
+    room = asyncio.Semaphore(jobs)
+
+    async def trace(prompt):
+        async with room:
+            sent = time.perf_counter()
+            return [sent, [[time.perf_counter(), ids] async for ids in ask(prompt) if ids]]
+
+    return await asyncio.gather(*map(trace, prompts))
+
+
+def _settings(model, settings):
+    standard = {"model": model, "device": "cpu", "dtype": "bfloat16", "grace": 0}
+    standard |= {"max_context": CONTEXT, "max_jobs": MOST_JOBS}
+    chosen = {**standard, "prefix_cache": False, "speculation": False, **settings}
+    return {f"LMWORKER_{name.upper()}": str(value) for name, value in chosen.items()}
+
+
+class Queue(Contender):
+    """The whole path: client, Redis, Celery, engine and reader."""
+
+    def start(self, home, workers=1, **settings):
+        self.url = self.enter_context(private_redis())
+        if not self.url.startswith("unix:"):
+            raise RuntimeError("the benchmark needs redis-server on PATH")
+        self.client = self.enter_context(Client(self.url))
+        environment = _settings(self.model, {"redis_url": self.url, **settings})
+        for _ in range(workers):
+            self.launch([sys.executable, "-m", "lmworker", "worker"], environment)
+        self.await_ready(lambda: Path(self._log.name).read_text().count(" is ready ") == workers)
+
+    def run(self, prompts, sampling, jobs):
+        return asyncio.run(self.race(prompts, sampling, jobs))
+
+    async def race(self, prompts, sampling, jobs):
+        async def ask(prompt):
+            job = await client.generate(prompt=prompt, ignore_eos=True, **sampling)
+            try:
+                async for event in job.events(timeout=600):
+                    yield getattr(event, "token_ids", None)
+            except WaitTimeout:
+                raise self.failure("went silent") from None
+
+        async with AsyncClient(self.url) as client:
+            await client.capabilities()
+            return await closed_loop(ask, prompts, jobs)
+
+
+class Vllm(Contender):
+    """vLLM's server. The client is a bare socket, so that it takes little from the server."""
+
+    def start(self, home, lookup=False):
+        folder = peers.vllm(home)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self._address = free.getsockname()
+        command = [
+            *(folder / "bin/vllm", "serve", self.model, "--dtype", "bfloat16"),
+            *("--host", "127.0.0.1", "--port", str(self._address[1])),
+            *("--max-model-len", str(CONTEXT), "--no-enable-prefix-caching"),
+        ]
+        if lookup:
+            guesses = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 4}
+            command += ["--speculative-config", json.dumps({**guesses, "prompt_lookup_min": 2})]
+        environment = {
+            "PATH": f"{folder / 'bin'}:{os.environ['PATH']}",
+            "LD_PRELOAD": str(folder / "lib/libiomp5.so"),
+            "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
+            "VLLM_CPU_KVCACHE_SPACE": "2",
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+        self.launch(command, environment)
+        self.await_ready(lambda: "startup complete" in Path(self._log.name).read_text())
+
+    def run(self, prompts, sampling, jobs):
+        async def ask(prompt):
+            fields = {"prompt": prompt, "stream": True, "ignore_eos": True, **sampling}
+            body = json.dumps({"model": self.model, "return_token_ids": True, **fields})
+            head = f"Content-Type: application/json\r\nContent-Length: {len(body)}"
+            reader, writer = await asyncio.open_connection(*self._address, limit=2**20)
+            writer.write(f"POST /v1/completions HTTP/1.0\r\n{head}\r\n\r\n{body}".encode())
+            async for line in reader:
+                if line.startswith(b"data: {"):
+                    yield json.loads(line[6:])["choices"][0]["token_ids"]
+            writer.close()
+
+        return asyncio.run(closed_loop(ask, prompts, jobs))
+
+
+class _Library(Contender):
+    def open(self, python, module, arguments, environment=None):
+        command = [python, "-m", f"benchmarks.children.{module}", *arguments]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self._child = self.launch(command, environment, **pipes)
+        self.await_ready(lambda: self._child.stdout.readline() == "ready\n")
+
+    def run(self, prompts, sampling, jobs):
+        order = json.dumps({"prompts": prompts, "sampling": sampling, "jobs": jobs})
+        print(order, file=self._child.stdin, flush=True)
+        if not (reply := self._child.stdout.readline()):
+            raise self.failure("died")
+        return json.loads(reply)
+
+
+class Bare(_Library):
+    def start(self, home, **settings):
+        self.open(sys.executable, "bare", [], _settings(self.model, settings))
+
+
+class Plain(_Library):
+    def start(self, home):
+        self.open(sys.executable, "plain", [self.model])
+
+
+class LlamaCpp(_Library):
+    def start(self, home, lookup=False):
+        python = peers.llamacpp(home) / "bin/python"
+        self.open(python, "llamacpp", [peers.gguf_file(home, self.model), *["lookup"] * lookup])
+
+
+CONTENDERS = {
+    "lmworker": (Queue, {}),
+    "lmworker+lookup": (Queue, {"speculation": True}),
+    "lmworker+drafter": (
+        Queue,
+        {"speculation": True, "drafter": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+    ),
+    "lmworker+torch": (Queue, {"native_kernels": False}),
+    "lmworker+int8": (Queue, {"quantization": "int8"}),
+    "bare engine": (Bare, {}),
+    "vLLM": (Vllm, {}),
+    "vLLM+lookup": (Vllm, {"lookup": True}),
+    "llama.cpp": (LlamaCpp, {}),
+    "llama.cpp+lookup": (LlamaCpp, {"lookup": True}),
+    "generate()": (Plain, {}),
+}

@@ -1,0 +1,100 @@
+"""Which contenders meet on which loads, and how their turns alternate."""
+
+import statistics
+import sys
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.loads import LOADS, TOKENS
+
+SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+class Cell(NamedTuple):
+    contender: str
+    load: str
+    jobs: int
+
+
+def cells(contenders, load, jobs):
+    """llama.cpp and generate() serve one job at a time, so they run only at 1."""
+    return [
+        Cell(name, load, count)
+        for count in jobs
+        for name in contenders
+        if count == 1 or not name.startswith(("llama.cpp", "generate()"))
+    ]
+
+
+_MAIN = ["lmworker", "vLLM", "llama.cpp"]
+_LOOKUP = [f"{name}+lookup" for name in _MAIN]
+RACES = {
+    "standard": (SMALL, cells([*_MAIN, "generate()"], "greedy", (1, 4, 16, 64))),
+    "sampled": (SMALL, cells(_MAIN, "sampled", (1, 16))),
+    "long": (SMALL, cells(_MAIN, "long", (1, 16))),
+    "lookup": (
+        SMALL,
+        cells(_LOOKUP, "greedy", (1, 16)) + cells(["lmworker", _LOOKUP[0]], "sampled", (1, 16)),
+    ),
+    "queue": (SMALL, cells(["bare engine", "lmworker"], "greedy", (1, 16))),
+    "sampling": (
+        SMALL,
+        [Cell("lmworker", load, jobs) for jobs in (1, 16) for load in ("greedy", "penalised")],
+    ),
+    "larger": (LARGER, cells(_MAIN, "greedy", (1, 16))),
+    "drafter": (
+        LARGER,
+        cells(["lmworker", "lmworker+lookup", "lmworker+drafter"], "greedy", (1, 16))
+        + cells(["lmworker", "lmworker+drafter"], "sampled", (1,)),
+    ),
+    "int8": (LARGER, cells(["lmworker", "lmworker+torch", "lmworker+int8"], "greedy", (1,))),
+}
+
+
+def race(chosen, contender_for, texts, tokenizer, rounds):
+    """A row for each cell, with each round's figures. The order reverses at each round."""
+    figures = {cell: [] for cell in chosen}
+    openings = {}
+    for round_ in range(rounds):
+        for cell in reversed(chosen) if round_ % 2 else chosen:
+            contender, load = contender_for(cell.contender), LOADS[cell.load]
+            prompts = load.prompts(texts, tokenizer, cell.jobs)
+            with contender.turn():
+                if round_ == 0:  # a first pass of each shape may compile or allocate
+                    warm = [prompt[-100:] for prompt in prompts[: cell.jobs]]
+                    contender.run(warm, {**load.sampling, "max_tokens": 8}, cell.jobs)
+                traces = contender.run(prompts, {**load.sampling, "max_tokens": TOKENS}, cell.jobs)
+            figures[cell].append(measure(traces))
+            openings[cell] = [deliveries[0][1][0] for _, deliveries in traces]
+            print(*cell, f"{figures[cell][-1]['tokens_per_s']:.0f} tokens/s", file=sys.stderr)
+    _check_agreement(openings)
+    return [{**cell._asdict(), "rounds": figures[cell]} for cell in chosen]
+
+
+def measure(traces):
+    """One turn's figures. A gap is the time between two deliveries of one answer."""
+    counts = [sum(len(ids) for _, ids in deliveries) for _, deliveries in traces]
+    if set(counts) != {TOKENS}:
+        raise RuntimeError(f"every answer should have {TOKENS} tokens, not {sorted(set(counts))}")
+    times = [[at for at, _ in deliveries] for _, deliveries in traces]
+    sent = [at for at, _ in traces]
+    gaps = np.concatenate([np.diff(answer) for answer in times]) * 1000
+    firsts = [answer[0] - at for answer, at in zip(times, sent, strict=True)]
+    return {
+        "tokens_per_s": sum(counts) / (max(answer[-1] for answer in times) - min(sent)),
+        "first_token_ms": statistics.median(firsts) * 1000,
+        "gap_p50_ms": float(np.percentile(gaps, 50)),
+        "gap_p99_ms": float(np.percentile(gaps, 99)),
+        "tokens_per_delivery": sum(counts) / sum(map(len, times)),
+    }
+
+
+def _check_agreement(openings):
+    """Contenders that run one model choose the same greedy first tokens, near-ties aside."""
+    first_seen = {}
+    for cell, tokens in openings.items():
+        if LOADS[cell.load].sampling["temperature"] == 0:
+            expected = first_seen.setdefault((cell.load, cell.jobs), tokens)
+            if np.equal(tokens, expected).mean() < 0.5:
+                raise RuntimeError(f"{cell.contender} does not answer as the others do")
