@@ -1,6 +1,7 @@
 """`make bench`"""
 
 import argparse
+import gc
 import json
 import os
 import re
@@ -68,6 +69,7 @@ def main():
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(SMALL)  # the larger model has the same
+    gc.freeze()  # a client has no transformers to collect
     options.out.mkdir(parents=True, exist_ok=True)
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["CPU"]
     machine = f"{len(os.sched_getaffinity(0))} cores of {processor[0]}"

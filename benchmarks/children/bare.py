@@ -1,5 +1,6 @@
 """lmworker's engine with no Celery, Redis or reader. Its settings are in the environment."""
 
+import gc
 import time
 
 from benchmarks.children.protocol import serve
@@ -9,6 +10,7 @@ from lmworker.settings import Settings
 
 runtime = load(Settings.load({}))
 engine = runtime.engine
+gc.freeze()  # as a worker does
 
 
 def run(prompts, sampling, jobs):

@@ -117,8 +117,8 @@ class Settings(ClientSettings):
     """On a CPU, run the architectures that they cover on lmworker's own kernels."""
     quantization: Literal["none", "int8"] = "none"
     """none, or int8 weights, which save memory and change the answers a little."""
-    chunk_rate: _Count = 250
-    """Chunks a second from the whole worker, past which tokens share chunks."""
+    chunk_interval: Annotated[float, Field(ge=0, le=0.05)] = 0.03
+    """Seconds within which a job's tokens share a chunk; up to four times that under load."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """CPU threads for the model (one for each core)."""
     name: str | None = None

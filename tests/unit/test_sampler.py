@@ -1,4 +1,6 @@
-"""The sampler, against transformers' own processors."""
+"""Both samplers, against transformers' own processors."""
+
+import random
 
 import numpy as np
 import pytest
@@ -7,9 +9,17 @@ import transformers
 
 from lmworker import EngineError
 from lmworker.plan import Sampling
-from lmworker.runtime.engines.sampler import Row, sample
+from lmworker.runtime.engines import sampler
+from lmworker.runtime.engines.sampler import Row
 
 SIZE = 600
+
+
+@pytest.fixture(params=["plain", "native"])
+def sample(request):
+    if request.param == "plain":
+        return sampler.sample
+    return pytest.importorskip("lmworker.runtime.engines.native.sampler").sample
 
 
 def logits(seed=0, rows=1):
@@ -33,7 +43,7 @@ def row(history=(1,), prompt_length=1, **sampling):
     ],
     ids=str,
 )
-def test_draws_follow_the_exact_distribution(settings):
+def test_draws_follow_the_exact_distribution(sample, settings):
     count, scores = 8000, logits()
     warpers = {
         "temperature": transformers.TemperatureLogitsWarper,
@@ -49,7 +59,7 @@ def test_draws_follow_the_exact_distribution(settings):
     assert (abs(found - expected) < 4.5 * np.sqrt(expected) + 3).all()
 
 
-def test_a_draw_depends_on_the_seed_and_the_index_and_not_on_neighbours():
+def test_a_draw_depends_on_the_seed_and_the_index_and_not_on_neighbours(sample):
     scores = logits(rows=40)
     rows = [row([1] * (1 + n), seed=n % 3, top_p=0.9, temperature=n % 4) for n in range(40)]
     alone = [sample(scores[at : at + 1], [one])[0] for at, one in enumerate(rows)]
@@ -58,7 +68,7 @@ def test_a_draw_depends_on_the_seed_and_the_index_and_not_on_neighbours():
     assert len(set(sample(flat, [row([1] * (1 + n), seed=7) for n in range(40)]))) > 30
 
 
-def test_a_seed_gives_the_tokens_that_it_gave_in_every_release():
+def test_a_seed_gives_the_tokens_that_it_gave_in_every_release(sample):
     """A job that one release began is finished by the next, so the rule must not move."""
     scores = torch.sin(torch.arange(SIZE) * 1.0).expand(6, -1) * 4
     rows = [row([1] * (1 + n), seed=42, top_p=0.7) for n in range(6)]
@@ -66,7 +76,7 @@ def test_a_seed_gives_the_tokens_that_it_gave_in_every_release():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_penalties_equal_the_reference(seed):
+def test_penalties_equal_the_reference(sample, seed):
     scores = logits(seed)
     history = scores.topk(6).indices[0, np.random.default_rng(seed).integers(6, size=30)][None]
     expected = scores.clone()
@@ -89,7 +99,7 @@ def test_penalties_equal_the_reference(seed):
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_a_fault_in_one_row_is_that_rows_alone(temperature):
+def test_a_fault_in_one_row_is_that_rows_alone(sample, temperature):
     scores = logits(rows=3)
     good = row(temperature=temperature)
     [expected] = sample(scores[:1], [good])
@@ -97,3 +107,16 @@ def test_a_fault_in_one_row_is_that_rows_alone(temperature):
     tokens = sample(scores, [good, good, row(logit_bias={SIZE: 1})])
     assert tokens[0] == expected
     assert [type(token) for token in tokens[1:]] == [EngineError, EngineError]
+
+
+def test_the_native_sampler_draws_the_plain_ones_tokens():
+    native = pytest.importorskip("lmworker.runtime.engines.native.sampler").sample
+    rng, scores = random.Random(0), logits(rows=500).bfloat16()  # which makes many ties
+    choices = {"temperature": [0, 1e-5, 0.3, 1, 50], "top_k": [0, 2, 40, SIZE, 10**30]}
+    choices |= {"top_p": [1, 0.9, 0.1], "min_p": [0, 0.2, 1], "repetition_penalty": [1, 1.3]}
+    choices |= {"seed": [-(2**63), -1, 5, 2**64 - 1]}
+    rows = [
+        row(range(1 + at), **{name: rng.choice(values) for name, values in choices.items()})
+        for at in range(500)
+    ]
+    assert native(scores, rows) == sampler.sample(scores, rows)

@@ -33,18 +33,20 @@ class SharedRead:
 
     async def wait(self, step: Wait) -> Entries:
         """The entries after `step.after`, or none if `step.seconds` pass first."""
-        future: asyncio.Future[Entries] = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[Entries] = loop.create_future()
         self._waiting[future] = step
         if self._reading is None or self._reading.done():
             self._reading = asyncio.create_task(self._read())
         elif self._blocked:
             self._blocked = False
             self._ringing = asyncio.create_task(self._ring(self._ringing))
+        timer = loop.call_later(step.seconds, _give_up, future)
         try:
-            await asyncio.wait([future], timeout=step.seconds)
-            return future.result() if future.done() else []
+            return await future
         finally:
-            self._waiting.pop(future, None)
+            timer.cancel()
+            del self._waiting[future]
 
     async def close(self) -> None:
         """Stop reading."""
@@ -75,12 +77,14 @@ class SharedRead:
                 )
             except RedisError as error:
                 for future in asked:
-                    if self._waiting.pop(future, None):
+                    if not future.done():
                         future.set_exception(error)
-                continue
+            else:
+                self._hand_out(asked, dict(reply or ()))
             finally:
                 self._blocked = False
-            self._hand_out(asked, dict(reply or ()))
+            # Most of the readers that were woken wait again at once, and then need not ring.
+            await asyncio.sleep(0)
 
     def _hand_out(self, asked: dict[asyncio.Future[Entries], Wait], found: dict[str, Any]) -> None:
         if self._bell in found:
@@ -88,6 +92,10 @@ class SharedRead:
         entries = {key: steps.entries(reply) for key, reply in found.items()}
         for future, step in asked.items():
             new = [entry for entry in entries.get(step.key, ()) if entry[0] > step.after]
-            if new and future in self._waiting:
-                del self._waiting[future]
+            if new and not future.done():
                 future.set_result(new)
+
+
+def _give_up(future: asyncio.Future[Entries]) -> None:
+    if not future.done():
+        future.set_result([])

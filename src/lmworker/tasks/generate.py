@@ -44,7 +44,7 @@ class GenerateTask:
         self._runtime, self._link, self._settings = runtime, link, settings
         self.claims = Claims(settings, worker, runtime.model.fingerprint)
         self.jobs = self.claims.jobs
-        self.writer = Writer(link, self.claims, settings.chunk_rate)
+        self.writer = Writer(link, self.claims, settings.chunk_interval)
         self.turns = Turns()
         self.failing = False
         """The engine is past use, so each job that is handed over counts it as a loss."""

@@ -15,14 +15,15 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
 """Leases, cancellations and deadlines are seen to this often, even if no token comes."""
-_LONGEST_HOLD = 0.1
+_JOBS_PER_INTERVAL = 16
+_MOST_INTERVALS = 4
 
 
 class Writer:
-    """Tokens share chunks once the worker would pass `chunk_rate`."""
+    """Tokens that come close together share a chunk, and the more so the more jobs there are."""
 
-    def __init__(self, link: Link, claims: Claims, chunk_rate: int) -> None:
-        self._link, self._claims, self._chunk_rate = link, claims, chunk_rate
+    def __init__(self, link: Link, claims: Claims, chunk_interval: float) -> None:
+        self._link, self._claims, self._interval = link, claims, chunk_interval
         self.attempts: tuple[Attempt, ...] = ()
         self._leaving = False
         self._due = 0.0
@@ -84,7 +85,8 @@ class Writer:
             return
         writes = [attempt.next_write() for attempt in attempts]
         if chunks := sum(len(write.events) for write in writes):
-            self._due = time.monotonic() + min(_LONGEST_HOLD, chunks / self._chunk_rate)
+            intervals = min(_MOST_INTERVALS, 1 + (chunks - 1) / _JOBS_PER_INTERVAL)
+            self._due = time.monotonic() + intervals * self._interval
         replies = self._link.run(self._claims.write(writes))
         for attempt, write, (verdict, seq) in zip(attempts, writes, replies, strict=True):
             attempt.wrote(write, verdict, seq)

@@ -1,5 +1,6 @@
 """A worker's life apart from Celery: one load, its threads, and its ways of stopping."""
 
+import gc
 import logging
 import math
 import os
@@ -35,7 +36,9 @@ def load_model(settings: Settings) -> Runtime:
         from lmworker.runtime.loading import load
     except ModuleNotFoundError as error:
         raise ConfigError(f"a worker needs {error.name}: pip install 'lmworker[worker]'") from None
-    return load(settings)
+    runtime = load(settings)
+    gc.freeze()  # or each full collection would walk torch and transformers, and stall every job
+    return runtime
 
 
 class Service:

@@ -10,7 +10,8 @@ from lmworker.runtime.engines.batched.attention import Unpackable
 from lmworker.runtime.engines.batched.engine import BatchedEngine
 from lmworker.runtime.engines.batched.pages import PAGE, PageTable, pages_for
 from lmworker.runtime.engines.batched.scheduler import Scheduler
-from lmworker.runtime.engines.runners import fastest_runner
+from lmworker.runtime.engines.fast_paths import fastest_runner, fastest_sampler
+from lmworker.runtime.engines.sampler import Sampler
 from lmworker.runtime.engines.sequential import SequentialEngine
 from lmworker.runtime.engines.speculation.cost import Cost
 from lmworker.runtime.engines.speculation.drafter import Drafter
@@ -39,7 +40,9 @@ def build_engine(model: Any, draft_model: Any, sample_ids: list[int], settings: 
     on_cpu = model.device.type == "cpu"
     capacity = settings.max_jobs or (16 if on_cpu else 64)
     step_tokens = settings.step_tokens or (64 if on_cpu else 2048)
-    drafter = None if draft_model is None else _drafter(draft_model, model, sample_ids, settings)
+    sample, drafter = fastest_sampler(on_cpu and settings.native_kernels), None
+    if draft_model is not None:
+        drafter = _drafter(draft_model, model, sample, sample_ids, settings)
     token_bytes = runner.bytes_per_token + (drafter.runner.bytes_per_token if drafter else 0)
     affordable = memory_for_pool(model.device) // (token_bytes * PAGE)
     pages, context = _pool_size(min(affordable, capacity * pages_for(context)), context, settings)
@@ -53,19 +56,21 @@ def build_engine(model: Any, draft_model: Any, sample_ids: list[int], settings: 
         if drafter:
             drafter.runner.allocate(pages)
         scheduler = Scheduler(table, step_tokens)
-        return BatchedEngine(runner, scheduler, speculator, capacity, context, features)
+        return BatchedEngine(runner, sample, scheduler, speculator, capacity, context, features)
     except (RuntimeError, MemoryError) as error:
         raise ConfigError(f"kv_cache_tokens: {pages * PAGE} do not fit: {error}") from None
 
 
-def _drafter(model: Any, target: Any, sample_ids: list[int], settings: Settings) -> Drafter:
+def _drafter(
+    model: Any, target: Any, sample: Sampler, sample_ids: list[int], settings: Settings
+) -> Drafter:
     try:
         runner, _ = fastest_runner(model, sample_ids, settings.native_kernels)
     except Unpackable as reason:
         raise ConfigError(f"drafter: {settings.drafter} cannot draft, because {reason}") from None
     sizes = (each.get_input_embeddings().num_embeddings for each in (model, target))
     context = _own_context(model) or _UNSTATED_CONTEXT
-    return Drafter(runner, Cost.of(runner, sample_ids), min(sizes), context)
+    return Drafter(runner, sample, Cost.of(runner, sample_ids), min(sizes), context)
 
 
 def _pool_size(pages: int, context: int, settings: Settings) -> tuple[int, int]:

@@ -10,14 +10,14 @@ import torch
 from torch.nn.functional import pad
 
 BLOCK = 256
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _Words = np.ndarray[tuple[int, ...], np.dtype[np.uint64]]
 
 
 def keys(seeds: Sequence[int], indices: Sequence[int]) -> _Words:
     """One key for each token to draw."""
     words = np.array([seed % 2**64 for seed in seeds], np.uint64)
-    return _mix(_mix(words + _GOLDEN) + np.array(indices, np.uint64) * _GOLDEN)
+    return mix(mix(words + GOLDEN) + np.array(indices, np.uint64) * GOLDEN)
 
 
 def draw(weights: torch.Tensor, row_keys: _Words, attempt: int) -> torch.Tensor:
@@ -37,11 +37,11 @@ def draw(weights: torch.Tensor, row_keys: _Words, attempt: int) -> torch.Tensor:
 
 def _exponentials(row_keys: _Words, attempt: int, count: int) -> torch.Tensor:
     counters = np.arange(1, count + 1, dtype=np.uint64) + np.uint64(attempt << 32)
-    bits = _mix(row_keys[:, None] + counters * _GOLDEN) >> np.uint64(12)
+    bits = mix(row_keys[:, None] + counters * GOLDEN) >> np.uint64(12)
     return torch.from_numpy(-np.log((bits + 0.5) / 2.0**52).astype(np.float32))
 
 
-def _mix(words: _Words) -> _Words:
+def mix(words: _Words) -> _Words:
     """SplitMix64's finalizer."""
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

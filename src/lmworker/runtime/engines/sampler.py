@@ -1,7 +1,7 @@
 """Logits to tokens, for a batch in which every row has its own settings."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from lmworker.runtime.engines import draws
 
 log = logging.getLogger(__name__)
 _COLDEST = 1e-6
+NO_TOKEN = "no token can be chosen: the logits are not finite (try a wider dtype) or all banned"
 
 
 class Row(NamedTuple):
@@ -24,6 +25,10 @@ class Row(NamedTuple):
     history: NDArray[np.int64]
     """Every id before it, the prompt's included."""
     prompt_length: int
+
+
+Sampler = Callable[[torch.Tensor, Sequence[Row]], list[int | EngineError]]
+"""`sample`, or a faster function that draws the same tokens."""
 
 
 def rows_for(plan: Plan, ids: Sequence[int], guesses: Sequence[int]) -> list[Row]:
@@ -40,25 +45,31 @@ def sample(logits: torch.Tensor, rows: Sequence[Row]) -> list[int | EngineError]
     except Exception as error:
         if len(rows) > 1:
             return [sample(logits[at : at + 1], [row])[0] for at, row in enumerate(rows)]
-        log.exception("Sampling failed")
-        return [EngineError(f"sampling failed: {error}")]
+        return [failure(error)]
+
+
+def failure(error: Exception) -> EngineError:
+    """What a job ends with if its own sampling raises."""
+    log.error("Sampling failed", exc_info=error)
+    return EngineError(f"sampling failed: {error}")
 
 
 def _sample(logits: torch.Tensor, rows: Sequence[Row]) -> list[int | EngineError]:
-    scores = logits.to(torch.float32, copy=any(_is_adjusted(row.sampling) for row in rows))
+    scores = logits.to(torch.float32, copy=any(is_adjusted(row.sampling) for row in rows))
     for at, row in enumerate(rows):
-        if _is_adjusted(row.sampling):
-            _adjust(scores[at], row)
+        if is_adjusted(row.sampling):
+            adjust(values := scores[at].cpu().numpy(), row)
+            if not scores.is_cpu:
+                scores[at] = torch.from_numpy(values)
     best, tokens = _best(scores)
     sound: list[bool] = best.isfinite().tolist()
-    drawn = [at for at, row in enumerate(rows) if sound[at] and not _is_greedy(row.sampling)]
+    drawn = [at for at, row in enumerate(rows) if sound[at] and not is_greedy(row.sampling)]
     if len(drawn) == len(rows):
         tokens = _draw(scores - best[:, None], rows)
     elif drawn:
         tokens[drawn] = _draw(scores[drawn].sub_(best[drawn, None]), [rows[at] for at in drawn])
-    fault = "no token can be chosen: the logits are not finite (try a wider dtype) or all banned"
     return [
-        token if is_sound else EngineError(fault)
+        token if is_sound else EngineError(NO_TOKEN)
         for token, is_sound in zip(tokens.tolist(), sound, strict=True)
     ]
 
@@ -70,11 +81,13 @@ def _best(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return scores.gather(1, tokens[:, None])[:, 0], tokens
 
 
-def _is_greedy(sampling: Sampling) -> bool:
+def is_greedy(sampling: Sampling) -> bool:
+    """Whether the likeliest token always wins."""
     return sampling.temperature < _COLDEST or sampling.top_k == 1
 
 
-def _is_adjusted(sampling: Sampling) -> bool:
+def is_adjusted(sampling: Sampling) -> bool:
+    """Whether `adjust` has anything to do."""
     return sampling.repetition_penalty != 1 or bool(
         sampling.presence_penalty
         or sampling.frequency_penalty
@@ -83,10 +96,9 @@ def _is_adjusted(sampling: Sampling) -> bool:
     )
 
 
-def _adjust(scores: torch.Tensor, row: Row) -> None:
+def adjust(values: NDArray[np.float32], row: Row) -> None:
     """Apply one row's bias and penalties in place, touching only the ids that they name."""
     sampling, history = row.sampling, row.history
-    values = scores.cpu().numpy()
     if bias := sampling.logit_bias:
         values[np.fromiter(bias, np.int64)] += np.fromiter(bias.values(), np.float32)
     if (penalty := sampling.repetition_penalty) != 1:
@@ -101,8 +113,6 @@ def _adjust(scores: torch.Tensor, row: Row) -> None:
         runs = sliding_window_view(history, size)
         repeats = (runs[:, :-1] == history[len(history) - size + 1 :]).all(1)
         values[runs[repeats, -1]] = -np.inf
-    if not scores.is_cpu:
-        scores.copy_(torch.from_numpy(values))
 
 
 def _draw(gaps: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:

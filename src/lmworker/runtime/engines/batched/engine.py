@@ -10,7 +10,7 @@ from lmworker.runtime.engines.batched.runner import Runner
 from lmworker.runtime.engines.batched.scheduler import Scheduler
 from lmworker.runtime.engines.batched.sequence import Sequence, Span
 from lmworker.runtime.engines.inbox import Inbox
-from lmworker.runtime.engines.sampler import rows_for, sample
+from lmworker.runtime.engines.sampler import Sampler, rows_for
 from lmworker.runtime.engines.speculation.speculator import Speculator
 from lmworker.runtime.generation import Generation
 
@@ -23,6 +23,7 @@ class BatchedEngine(Inbox):
     def __init__(
         self,
         runner: Runner,
+        sample: Sampler,
         scheduler: Scheduler,
         speculator: Speculator | None,
         capacity: int,
@@ -32,6 +33,7 @@ class BatchedEngine(Inbox):
         super().__init__()
         self.capacity, self.context_length, self.features = capacity, context_length, features
         self.runner, self.scheduler, self.speculator = runner, scheduler, speculator
+        self._sample = sample
         self._generations: dict[Sequence, Generation] = {}
         # One page past the table's last is the canary's.
         self._canary = Sequence([0])
@@ -89,7 +91,7 @@ class BatchedEngine(Inbox):
             if span.outputs:
                 plan = self._generations[span.sequence].plan
                 rows += rows_for(plan, span.sequence.ids, span.guesses)
-        tokens = iter(sample(logits, rows) if rows else ())
+        tokens = iter(self._sample(logits, rows) if rows else ())
         for span in spans:
             kept = self._accept(span, [next(tokens) for _ in range(span.outputs)])
             self.scheduler.table.advance(span.sequence, span.end - len(span.guesses) + kept)

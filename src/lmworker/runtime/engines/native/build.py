@@ -1,44 +1,38 @@
-"""Compiles the forward pass at its first call, and keeps the result on disk."""
+"""Compiles kernels at their first call, and keeps the result on disk."""
 
 import contextlib
 import hashlib
 import logging
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numba
 from numba.core import event
 
-from lmworker.runtime.engines.native import team
-from lmworker.runtime.engines.native.forward import Pass, forward
+from lmworker.runtime.engines.native.simd import Function
 
 log = logging.getLogger(__name__)
-_launch = team.on_every_thread(forward)
+
+_FILES = sorted(Path(__file__).parent.glob("*.py"))
+_SOURCES = hashlib.sha256(b"".join(file.read_bytes() for file in _FILES)).hexdigest()[:16]
 
 
-def _cached() -> Callable[[int, int, Pass], int]:
-    # Numba's cache notices a change only to this file, and to the function's closure.
-    files = sorted(Path(__file__).parent.glob("*.py"))
-    digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
-    version = int.from_bytes(digest[:7])
-
-    def run(launcher: int, threads: int, work: Pass) -> int:
-        _launch(launcher, threads, work)
-        return version
-
-    dispatcher: Any = numba.njit(run, nogil=True)
+def entry_point(function: Function) -> Function:
+    """Compile a function that Python calls. It runs without the GIL."""
+    # Numba's cache would not notice a change to another file, but it does go by this name.
+    function.__qualname__ += f"_{_SOURCES}"
+    dispatcher: Any = numba.njit(function, nogil=True, error_model="numpy", _nrt=False)
     with contextlib.suppress(RuntimeError):  # there is no folder that it may write to
         dispatcher.enable_caching()
-    return dispatcher  # type: ignore[no-any-return]
-
-
-run_pass = _cached()
+    return cast(Function, dispatcher)
 
 
 class _Notice(event.Listener):
+    is_given = False
+
     def on_start(self, compiling: Any) -> None:
-        if compiling.data["dispatcher"] is run_pass:
+        if not self.is_given and compiling.data["dispatcher"].__module__.startswith(__package__):
+            self.is_given = True
             log.warning("Compiling kernels for this processor. Later starts skip this.")
 
     def on_end(self, compiling: Any) -> None:

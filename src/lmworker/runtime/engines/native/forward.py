@@ -8,6 +8,7 @@ import numpy as np
 from lmworker.runtime.engines.batched.pages import PAGE
 from lmworker.runtime.engines.native import attention, team
 from lmworker.runtime.engines.native.attention import Desk
+from lmworker.runtime.engines.native.build import entry_point
 from lmworker.runtime.engines.native.linear import project, project_gated, project_onto
 from lmworker.runtime.engines.native.norm import normalise
 from lmworker.runtime.engines.native.simd import LANES, Array, kernel, load, splat, store
@@ -51,8 +52,7 @@ class Pass(NamedTuple):
 
 
 @kernel
-def forward(work: Pass) -> None:
-    """Fill in the pool and `work.rows.logits`."""
+def _forward(work: Pass) -> None:
     model, pool, batch, rows, desk, board = work
     seat = team.sit(board)
     tile, count = desk.tile[team.number(seat)], len(batch.ids)
@@ -74,6 +74,15 @@ def forward(work: Pass) -> None:
         output = team.taken(seat)
         normalise(normed[output], hidden[batch.wanted[output]], model.norms[-1], model.epsilon)
     project(seat, rows.logits, normed[: len(batch.wanted)], model.head, 0, tile)
+
+
+_launch = team.on_every_thread(_forward)
+
+
+@entry_point
+def run_pass(launcher: int, threads: int, work: Pass) -> None:
+    """Fill in the pool and `work.rows.logits`."""
+    _launch(launcher, threads, work)
 
 
 @kernel

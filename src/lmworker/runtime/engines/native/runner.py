@@ -9,8 +9,7 @@ from lmworker.runtime.engines.batched.pages import PAGE, pages_for
 from lmworker.runtime.engines.batched.sequence import Span
 from lmworker.runtime.engines.native import team
 from lmworker.runtime.engines.native.attention import Desk
-from lmworker.runtime.engines.native.build import run_pass
-from lmworker.runtime.engines.native.forward import Activations, Batch, Pass
+from lmworker.runtime.engines.native.forward import Activations, Batch, Pass, run_pass
 from lmworker.runtime.engines.native.tiles import COLUMNS, FEATURES, ROWS
 from lmworker.runtime.engines.native.weights import aligned, pack
 

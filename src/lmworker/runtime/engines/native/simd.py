@@ -158,6 +158,13 @@ def larger(builder: Any, a: Any, b: Any) -> Any:
 
 
 @instruction(vector)
+def where_above(builder: Any, tested: Any, floor: Any, value: Any) -> Any:
+    """`value` in the lanes where `tested` is above a float, and 0 in the others."""
+    is_above = builder.fcmp_ordered(">", tested, spread(builder, floor))
+    return builder.select(is_above, value, FLOATS(0.0))
+
+
+@instruction(vector)
 def finite(builder: Any, value: Any) -> Any:
     """0 in place of NaN and of whatever bfloat16 could round to infinity."""
     size = call(builder, "llvm.fabs.v16f32", FLOATS, value)

@@ -113,7 +113,8 @@ def _interleave(matrices: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _padded(matrix: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    return pad(matrix, (0, -matrix.shape[1] % columns, 0, -matrix.shape[0] % rows))
+    lacking = (0, -matrix.shape[1] % columns, 0, -matrix.shape[0] % rows)
+    return pad(matrix, lacking) if any(lacking) else matrix
 
 
 def _floats(tensors: list[torch.Tensor]) -> Array:

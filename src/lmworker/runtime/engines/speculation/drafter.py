@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from lmworker.plan import Plan
 from lmworker.runtime.engines.batched.runner import Runner
 from lmworker.runtime.engines.batched.sequence import Sequence, Span
-from lmworker.runtime.engines.sampler import rows_for, sample
+from lmworker.runtime.engines.sampler import Sampler, rows_for
 from lmworker.runtime.engines.speculation.cost import Cost
 
 DEEPEST = 5
@@ -22,8 +22,10 @@ _CATCH_UP_TOKENS = 64
 class Drafter:
     """Its pool has the same page numbers as the model's, and is filled only when that pays."""
 
-    def __init__(self, runner: Runner, cost: Cost, vocab_size: int, context_length: int) -> None:
-        self.runner, self.cost = runner, cost
+    def __init__(
+        self, runner: Runner, sample: Sampler, cost: Cost, vocab_size: int, context_length: int
+    ) -> None:
+        self.runner, self._sample, self.cost = runner, sample, cost
         self._vocab_size, self._context_length = vocab_size, context_length
         self.rate = _HOPE
         """The chance that a guess is right, if those before it were."""
@@ -66,7 +68,8 @@ class Drafter:
             asked = [span.sequence for span in spans if span.outputs]
             rows = [rows_for(plans[each], each.ids, guesses[each])[-1] for each in asked]
             spans = []
-            for sequence, token in zip(asked, sample(logits, rows) if rows else (), strict=True):
+            tokens = self._sample(logits, rows) if rows else []
+            for sequence, token in zip(asked, tokens, strict=True):
                 if isinstance(token, int):
                     guesses[sequence].append(token)
                     spans.append(self._span(sequence, [token], True))

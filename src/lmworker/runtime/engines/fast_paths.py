@@ -1,10 +1,14 @@
-"""Picks the fastest runner that gives a model's own logits."""
+"""Tries each fast path at load, and keeps those that agree with the plain one."""
 
 import logging
 from typing import Any
 
+import numpy as np
+import torch
+
+from lmworker.plan import Sampling
 from lmworker.runtime.devices import free_main_memory
-from lmworker.runtime.engines import prepack
+from lmworker.runtime.engines import prepack, sampler
 from lmworker.runtime.engines.batched.attention import Unpackable
 from lmworker.runtime.engines.batched.probe import Probe
 from lmworker.runtime.engines.batched.runner import Runner
@@ -23,6 +27,23 @@ def fastest_runner(model: Any, sample_ids: list[int], native: bool) -> tuple[Run
         return runner, {"native_kernels": True, "prepacked_weights": True}
     runner = _stock(model, probe)
     return runner, {"native_kernels": False, "prepacked_weights": _prepack(model, runner, probe)}
+
+
+def fastest_sampler(native: bool) -> sampler.Sampler:
+    """The native sampler, if it is wanted and draws the plain one's tokens."""
+    if not native:
+        return sampler.sample
+    logits = torch.randn(8, 1000, generator=torch.Generator().manual_seed(0))
+    settings = (Sampling(seed=at, top_k=at % 3 * 50, top_p=1 - at % 2 / 2) for at in range(8))
+    rows = [sampler.Row(sampling, np.arange(3), 1) for sampling in settings]
+    try:
+        from lmworker.runtime.engines.native.sampler import sample
+    except ImportError:
+        return sampler.sample
+    if sample(logits, rows) == sampler.sample(logits, rows):
+        return sample
+    log.warning("The native sampler is off, as it draws other tokens than the plain one")
+    return sampler.sample
 
 
 def _native(model: Any, probe: Probe) -> Runner | None:
