@@ -27,7 +27,7 @@ class Int8Linear(torch.nn.Module):
             product = torch._weight_int8pack_mm(rows, self.weight, self.scales)
         else:
             product = rows @ self.widened().T
-        product = product.unflatten(0, hidden.shape[:-1])
+        product = product.view(*hidden.shape[:-1], -1)
         return product if self.bias is None else product + self.bias
 
     def widened(self) -> torch.Tensor:

@@ -37,7 +37,6 @@ assert PAGE == LANES
 class Desk(NamedTuple):
     """Each thread's own scratch memory."""
 
-    tile: Array  # [threads, ROWS, COLUMNS] float32
     scores: Array  # [threads, ROWS, context] float32
     shares: Array  # [threads, ROWS, context]
     mixed: Array  # [threads, ROWS, head] float32

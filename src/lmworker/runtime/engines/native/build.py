@@ -21,7 +21,8 @@ def entry_point(function: Function) -> Function:
     """Compile a function that Python calls. It runs without the GIL."""
     # Numba's cache would not notice a change to another file, but it does go by this name.
     function.__qualname__ += f"_{_SOURCES}"
-    dispatcher: Any = numba.njit(function, nogil=True, error_model="numpy", _nrt=False)
+    options: Any = {"nogil": True, "error_model": "numpy", "_nrt": False}
+    dispatcher: Any = numba.njit(function, **options)
     with contextlib.suppress(RuntimeError):  # there is no folder that it may write to
         dispatcher.enable_caching()
     return cast(Function, dispatcher)

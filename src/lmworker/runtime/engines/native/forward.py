@@ -12,7 +12,7 @@ from lmworker.runtime.engines.native.build import entry_point
 from lmworker.runtime.engines.native.linear import project, project_gated, project_onto
 from lmworker.runtime.engines.native.norm import normalise
 from lmworker.runtime.engines.native.simd import LANES, Array, kernel, load, splat, store
-from lmworker.runtime.engines.native.team import Seat, take
+from lmworker.runtime.engines.native.team import Seat, claim, take
 from lmworker.runtime.engines.native.weights import Attention, Weights
 
 
@@ -38,6 +38,7 @@ class Activations(NamedTuple):
     attended: Array
     gated: Array
     logits: Array
+    tiles: Array  # [threads, tokens, COLUMNS]
 
 
 class Pass(NamedTuple):
@@ -55,12 +56,13 @@ class Pass(NamedTuple):
 def _forward(work: Pass) -> None:
     model, pool, batch, rows, desk, board = work
     seat = team.sit(board)
-    tile, count = desk.tile[team.number(seat)], len(batch.ids)
+    tile, count = rows.tiles[team.number(seat)], len(batch.ids)
     hidden, normed = rows.hidden, rows.normed[:count]
     while take(seat, count):
         token = team.taken(seat)
-        _embed(hidden[token], model.embedding[batch.ids[token]])
-        _angles(rows.turns[token], batch.positions[token], model.attention)
+        if claim(seat):
+            _embed(hidden[token], model.embedding[batch.ids[token]])
+            _angles(rows.turns[token], batch.positions[token], model.attention)
     for layer in range(len(pool)):
         _norm(seat, normed, hidden, model.norms[2 * layer], model.epsilon)
         project(seat, rows.qkv, normed, model.qkv, layer, tile)
@@ -72,7 +74,8 @@ def _forward(work: Pass) -> None:
         project_onto(seat, hidden, rows.gated[:count], model.down, layer, tile)
     while take(seat, len(batch.wanted)):
         output = team.taken(seat)
-        normalise(normed[output], hidden[batch.wanted[output]], model.norms[-1], model.epsilon)
+        if claim(seat):
+            normalise(normed[output], hidden[batch.wanted[output]], model.norms[-1], model.epsilon)
     project(seat, rows.logits, normed[: len(batch.wanted)], model.head, 0, tile)
 
 
@@ -104,6 +107,8 @@ def _angles(turn: Array, position: int, shape: Attention) -> None:
 def _norm(seat: Seat, out: Array, hidden: Array, weight: Array, epsilon: float) -> None:
     while take(seat, (len(out) + 7) // 8):
         block = team.taken(seat)
+        if not claim(seat):
+            continue
         for token in range(block * 8, min(len(out), block * 8 + 8)):
             normalise(out[token], hidden[token], weight, epsilon)
 
@@ -123,6 +128,8 @@ def _place(
     narrowed, count = desk.head[team.number(seat)], len(batch.ids)
     while take(seat, (count + 3) // 4):
         block = team.taken(seat)
+        if not claim(seat):
+            continue
         for token in range(block * 4, min(count, block * 4 + 4)):
             qkv, turn, position = rows.qkv[token], rows.turns[token], batch.positions[token]
             page = pool[batch.pages[batch.tables[token] + position // PAGE]]
@@ -170,7 +177,7 @@ def _attend(
             visible = max(0, seen - window), seen, len(pages) * PAGE
             sums[row] = attention.weigh(shares[row], scores[row], *visible, shape.scale)
         attention.mix(end - first, mixed, shares, pool, pages, head)
-        for row in range(end - first):
+        for row in range(end - first if claim(seat) else 0):
             token, member = divmod(first + row, group)
             out, scale = rows.attended[token], splat(1 / sums[row])
             for at in range(0, width, LANES):

@@ -64,14 +64,14 @@ def _layer(finish: Callable[[Array, int, Vector, Vector], None]) -> Callable[...
             index = team.taken(seat)
             after = team.upcoming(seat)
             ahead = (after - index) * size if after < count else 0
-            left, right = load(bias, index * COLUMNS), load(bias, index * COLUMNS + LANES)
             for first in range(0, len(inputs), ROWS):
                 rows = min(ROWS, len(inputs) - first)
-                _multiply(rows, tile, inputs[first:], panels[index], ahead, pace)
+                _multiply(rows, tile[first:], inputs[first:], panels[index], ahead, pace)
                 ahead += share
-                for row in range(rows):
-                    sums = load(tile, row * COLUMNS), load(tile, row * COLUMNS + LANES)
-                    finish(out[first + row], index, sums[0] + left, sums[1] + right)
+            left, right = load(bias, index * COLUMNS), load(bias, index * COLUMNS + LANES)
+            for row in range(len(inputs) if team.claim(seat) else 0):
+                sums = load(tile, row * COLUMNS), load(tile, row * COLUMNS + LANES)
+                finish(out[row], index, sums[0] + left, sums[1] + right)
 
     return run
 

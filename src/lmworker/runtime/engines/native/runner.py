@@ -79,16 +79,14 @@ class NativeRunner:
             tables += [len(pages)] * len(tokens)
             pages += sequence.pages
             for query in range(first * group, end * group, ROWS):
-                blocks += query, min(query + ROWS, end * group)
+                blocks.append((query, min(query + ROWS, end * group)))
             wanted += range(end - outputs, end)
         if min(ids) < 0 or max(ids) >= len(self._weights.embedding):
             raise IndexError("a token id is outside the vocabulary")
         if max(pages) >= self._pool.shape[1]:
             raise IndexError("a page is outside the pool")
-        arrays = [
-            np.array(part, np.int64) for part in (ids, positions, tables, pages, blocks, wanted)
-        ]
-        return Batch(*arrays[:4], arrays[4].reshape(-1, 2), arrays[5])
+        parts = (ids, positions, tables, pages, blocks, wanted)
+        return Batch(*(np.array(part, np.int64) for part in parts))
 
     def _activations(self, tokens: int, outputs: int) -> Activations:
         weights, narrow, group = self._weights, self._dtype, self._weights.attention.group
@@ -102,12 +100,12 @@ class NativeRunner:
             attended=aligned((tokens, self._heads * group * self._width), narrow),
             gated=aligned((tokens, weights.gate_up.bias.shape[1] // 2), narrow),
             logits=aligned((outputs, weights.head.bias.shape[1]), np.float32),
+            tiles=aligned((self._threads, tokens, COLUMNS), np.float32),
         )
 
     def _new_desk(self, context: int) -> Desk:
         threads, length = self._threads, (context // COLUMNS + 2) * COLUMNS
         return Desk(
-            tile=aligned((threads, ROWS, COLUMNS), np.float32),
             scores=aligned((threads, ROWS, length), np.float32),
             shares=aligned((threads, ROWS, length), self._dtype),
             mixed=aligned((threads, ROWS, self._width), np.float32),

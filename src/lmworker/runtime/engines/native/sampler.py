@@ -86,7 +86,7 @@ def _draw(
 
 
 @kernel
-def _race(weights: Array, floor: float, key: Array, attempt: int) -> tuple[int, float]:
+def _race(weights: Array, floor: np.float32, key: Array, attempt: int) -> tuple[int, float]:
     """A draw among the weights above `floor`, and their sum."""
     winner, lead, mass = 0, -1.0, 0.0
     for block in range(len(weights) // BLOCK):

@@ -27,7 +27,7 @@ FLOATS, WORDS, HALVES = (
 
 def kernel(function: Function) -> Function:
     """Compile a function that only other kernels call. It counts no references."""
-    bare = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    bare: Any = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
     return cast(Function, numba.njit(function, error_model="numpy", **bare))
 
 

@@ -1,8 +1,15 @@
 """Shares a pass out among torch's own OpenMP threads.
 
 A pass is a series of phases, each of independent items. Every thread walks through all the
-phases, and draws numbered tickets to learn which items are its own. So a slow core does less,
-and no thread waits for another to arrive, only for an earlier phase's items to be finished.
+phases, and draws numbered tickets to learn which items are its own, so a slow core does less:
+
+    while take(seat, items):
+        ...  # work on item `taken(seat)`, writing only to this thread's own memory
+        if claim(seat):
+            ...  # write the result
+
+A thread often loses its core to Redis or to another thread of the worker. The others then do its
+items too, and the first to claim one writes it, so the pass goes on without that thread.
 """
 
 import ctypes
@@ -17,14 +24,16 @@ from numba.extending import intrinsic
 
 from lmworker.runtime.engines.native.simd import Array, Memory, call, instruction, kernel
 
-# A board has a row of two cache lines for each shared counter, then one for each thread.
+# A board has a row of two cache lines for the shared counters, then one for each thread.
 _ROW = 16
-_SEATED, _DRAWN, _FINISHED = (row * _ROW for row in range(3))
-_FIRST_SEAT = 3
-# A thread's row: its number, its item, its next ticket, the phase's first ticket, and how many
-# items it has taken in this phase.
-_NUMBER, _ITEM, _TICKET, _PHASE, _TAKEN = range(5)
-_SPINS = 4000
+_SEATED, _DRAWN = range(2)
+# What only the thread reads: its number, its phase's first ticket, the ticket that it works on
+# and the slot that holds it, its next ticket and that one's slot, and whether it has claimed.
+_NUMBER, _PHASE, _TICKET, _SLOT, _NEXT, _NEXT_SLOT, _CLAIMED = range(7)
+# What others read: two slots, each 0 or 1 + an unclaimed ticket, and how many items it has written.
+_HELD, _WRITTEN = 8, 10
+_PATIENCE = 2500
+"""Spins, some tens of microseconds, before another thread's item is taken on."""
 
 Seat = tuple[Array, Array]
 """The board, and this thread's row of it."""
@@ -32,7 +41,7 @@ Seat = tuple[Array, Array]
 
 def new_board(threads: int) -> Array:
     """The counters for one pass."""
-    return np.zeros((_FIRST_SEAT + threads, _ROW), np.int64)
+    return np.zeros((1 + threads, _ROW), np.int64)
 
 
 def launcher() -> int:
@@ -69,8 +78,9 @@ def on_every_thread(body: Callable[..., None]) -> Any:
 def sit(board: Array) -> Seat:
     """Join the pass."""
     number = _add(board, _SEATED, 1)
-    own = board[_FIRST_SEAT + number]
-    own[_NUMBER], own[_TICKET] = number, _add(board, _DRAWN, 1)
+    own = board[1 + number]
+    own[_NUMBER], own[_NEXT_SLOT] = number, (1 + number) * _ROW + _HELD
+    _draw(board, own)
     return board, own
 
 
@@ -82,35 +92,82 @@ def number(seat: Seat) -> int:
 
 @kernel
 def take(seat: Seat, items: int) -> bool:
-    """Take an item of a phase of `items`. If none is left, move on to the next phase."""
+    """Take an item of a phase of `items`, or move on to the next phase once all are written."""
     board, own = seat
-    own[_ITEM] = upcoming(seat)
-    if own[_ITEM] >= items:
-        if own[_TAKEN]:
-            _add(board, _FINISHED, own[_TAKEN])
-        own[_PHASE], own[_TAKEN] = own[_PHASE] + items, 0
-        return False
+    if own[_CLAIMED]:
+        own[_CLAIMED] = 0
+        _write(own, _WRITTEN, own[_WRITTEN] + 1)
+    end = own[_PHASE] + items
+    if own[_NEXT] < end:
+        own[_TICKET], own[_SLOT] = own[_NEXT], own[_NEXT_SLOT]
+        _draw(board, own)
+        return True
     spins = 0
-    while not own[_TAKEN] and _read(board, _FINISHED) < own[_PHASE]:
+    while _written(board) < end:
         spins += 1
-        if spins < _SPINS:
-            _pause(spins)
-        else:
+        if spins > _PATIENCE and _take_on(board, own, end):
+            return True
+        if spins > 2 * _PATIENCE:
             _sleep(spins)
-    own[_TICKET], own[_TAKEN] = _add(board, _DRAWN, 1), own[_TAKEN] + 1
-    return True
+        _pause(spins)
+    own[_PHASE] = end
+    return False
 
 
 @kernel
 def taken(seat: Seat) -> int:
     """The item just taken."""
-    return int(seat[1][_ITEM])
+    return int(seat[1][_TICKET] - seat[1][_PHASE])
 
 
 @kernel
 def upcoming(seat: Seat) -> int:
     """The item after the one just taken. It is drawn early so that it can be prefetched."""
-    return int(seat[1][_TICKET] - seat[1][_PHASE])
+    return int(seat[1][_NEXT] - seat[1][_PHASE])
+
+
+@kernel
+def claim(seat: Seat) -> bool:
+    """Whether this thread is the one to write the item. If not, its inputs may have changed."""
+    board, own = seat
+    own[_CLAIMED] = _clear(board, own[_SLOT], own[_TICKET] + 1)
+    return bool(own[_CLAIMED])
+
+
+@kernel
+def _draw(board: Array, own: Array) -> None:
+    own[_NEXT], own[_NEXT_SLOT] = _add(board, _DRAWN, 1), own[_NEXT_SLOT] ^ 1
+    _write(board, own[_NEXT_SLOT], own[_NEXT] + 1)
+
+
+@kernel
+def _written(board: Array) -> int:
+    count = 0
+    for row in range(1, len(board)):
+        count += _read(board, row * _ROW + _WRITTEN)
+    return count
+
+
+@kernel
+def _take_on(board: Array, own: Array, end: int) -> bool:
+    for place in range(2, 2 * len(board)):
+        slot = place // 2 * _ROW + _HELD + place % 2
+        ticket = _read(board, slot) - 1
+        if own[_PHASE] <= ticket < end:
+            own[_TICKET], own[_SLOT] = ticket, slot
+            return True
+    return False
+
+
+@instruction(types.boolean)
+def _clear(builder: Any, board: Memory, index: Any, expected: Any) -> Any:
+    place, zero = board.at(index, expected.type), expected.type(0)
+    return builder.extract_value(builder.cmpxchg(place, expected, zero, "acq_rel", "acquire"), 1)
+
+
+@instruction(types.void)
+def _write(builder: Any, board: Memory, index: Any, value: Any) -> None:
+    builder.store_atomic(value, board.at(index, value.type), "release", 8)
 
 
 @instruction(types.int64)
@@ -130,5 +187,5 @@ def _pause(builder: Any, _: Any) -> None:
 
 @instruction(types.void)
 def _sleep(builder: Any, _: Any) -> None:
-    """Leave this core to the thread that is waited for, which has probably lost its own."""
+    """Leave this core to the thread that is waited for, which lost its own as it wrote."""
     call(builder, "usleep", cgutils.int32_t, cgutils.int32_t(1))

@@ -91,12 +91,12 @@ def _dot(builder: Any, sums: Any, a: Any, b: Any, is_narrow: bool) -> Any:
             (builder.and_(a, WORDS(-0x10000)), builder.and_(b, WORDS(-0x10000))),
             (builder.shl(a, WORDS(16)), builder.shl(b, WORDS(16))),
         ]
-    for pair in factors:
-        sums = simd.fused(builder, *(builder.bitcast(words, FLOATS) for words in pair), sums)
+    for x, y in factors:
+        sums = simd.fused(builder, builder.bitcast(x, FLOATS), builder.bitcast(y, FLOATS), sums)
     return sums
 
 
-class _BFloat(ir.HalfType):
+class _BFloat(ir.HalfType):  # type: ignore[misc]
     """LLVM's `bfloat`, which llvmlite does not name."""
 
     def __new__(cls) -> "_BFloat":
