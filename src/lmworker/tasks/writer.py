@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
 """Leases, cancellations and deadlines are seen to this often, even if no token comes."""
-_JOBS_PER_INTERVAL = 16
+_JOBS_PER_INTERVAL = 5
 _MOST_INTERVALS = 4
 
 
