@@ -105,6 +105,8 @@ class Settings(ClientSettings):
     """The most tokens of prompt and answer together (the model's own limit)."""
     kv_cache_tokens: Annotated[int, Field(ge=16)] | None = None
     """The size of the KV pool in tokens (sized from free memory)."""
+    kv_cache_share: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of the free memory that the KV pool may take (0.9 on CUDA, else 0.25)."""
     step_tokens: _Count | None = None
     """The most prompt tokens in a step beside running streams (64 on a CPU, 2048 on a GPU)."""
     prefix_cache: bool = True
@@ -114,7 +116,9 @@ class Settings(ClientSettings):
     drafter: Annotated[str, Field(min_length=1)] | None = None
     """A smaller model with the same tokenizer, to guess ahead with."""
     native_kernels: bool = True
-    """On a CPU, run the architectures that they cover on lmworker's own kernels."""
+    """Use lmworker's own kernels where they apply, for x86-64 and for CUDA."""
+    cuda_graphs: bool = True
+    """With those kernels on CUDA, replay small steps from recorded graphs."""
     quantization: Literal["none", "int8"] = "none"
     """none, or int8 weights, which save memory and change the answers a little."""
     chunk_interval: Annotated[float, Field(ge=0, le=0.05)] = 0.03

@@ -117,7 +117,7 @@ def test_kernels_that_disagree_are_turned_off(tiny, monkeypatch, caplog):
         found = served.answer(prompt=[1, 50], max_tokens=8, ignore_eos=True).token_ids
     assert found == stock_greedy(tiny("llama"), [1, 50], 8)
     assert not served.engine.features["native_kernels"]
-    assert "native kernels are off" in caplog.text
+    assert "native_kernels is off" in caplog.text
 
 
 def serve_elsewhere(folder, prelude="", **environment):

@@ -31,16 +31,15 @@ class Checkpoint:
             return AutoTokenizer.from_pretrained(self._source, **self._options)
 
     def model(self, dtype: torch.dtype, device: torch.device) -> Any:
-        """Load the weights."""
+        """Load the weights straight to a device, so that main memory need not hold them."""
         load: Any = AutoModelForCausalLM.from_pretrained
+        options = {"dtype": dtype, "device_map": device, **self._options}
         with self.explaining():
-            model, report = load(
-                self._source, dtype=dtype, output_loading_info=True, **self._options
-            )
+            model, report = load(self._source, output_loading_info=True, **options)
             # transformers fills missing weights at random, and such a model answers in nonsense.
             if missing := sorted(report["missing_keys"]):
                 raise self._fault(f"lacks {len(missing)} weights, such as {missing[0]}")
-            return model.requires_grad_(False).to(device)
+            return model.requires_grad_(False)
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -71,6 +70,8 @@ class Checkpoint:
     def _cause(self, error: BaseException) -> str:
         for link in (error, error.__cause__):
             match link:
+                case torch.OutOfMemoryError():
+                    return "does not fit in the device's memory"
                 case hub.GatedRepoError():
                     return "is gated; accept its terms on the hub, and set HF_TOKEN"
                 case hub.RevisionNotFoundError():

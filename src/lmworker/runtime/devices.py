@@ -1,9 +1,11 @@
 """Where a model runs, in which dtype, and how much memory is left there."""
 
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
+from numpy.typing import NDArray
 
 from lmworker.errors import ConfigError
 
@@ -11,7 +13,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def choose_device(name: str) -> torch.device:
-    """The device for a setting, or an error if this machine lacks it."""
+    """The device for a setting, or an error. A GPU becomes the calling thread's current one."""
     if name == "auto":
         has_mps = torch.backends.mps.is_available()
         name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
@@ -42,11 +44,24 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.float16
 
 
-def memory_for_pool(device: torch.device) -> int:
-    """Bytes that the KV pool may take. Main memory is shared with other programs."""
+def staged(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A host tensor in a form that a device can copy while the host goes on."""
+    return values.pin_memory() if device.type == "cuda" else values
+
+
+def upload(values: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """Send an array to a device. On CUDA, this does not wait for the work that is queued there."""
+    return staged(torch.from_numpy(values), device).to(device, non_blocking=device.type == "cuda")
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that a device has left. What torch keeps for reuse counts as taken."""
     if device.type == "cuda":
-        return int(torch.cuda.mem_get_info(device)[0] * 0.8)
-    return free_main_memory() // 4
+        return torch.cuda.mem_get_info(device)[0]
+    if device.type == "mps":
+        room = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+        return max(0, min(room, free_main_memory()))
+    return free_main_memory()
 
 
 def free_main_memory() -> int:

@@ -13,40 +13,72 @@ from lmworker.runtime.engines.batched.attention import Unpackable
 from lmworker.runtime.engines.batched.probe import Probe
 from lmworker.runtime.engines.batched.runner import Runner
 from lmworker.runtime.engines.batched.stock import StockRunner, check_config
+from lmworker.runtime.engines.features import Features, trying
+from lmworker.runtime.engines.penalties import Row
+from lmworker.settings import Settings
 
 log = logging.getLogger(__name__)
 
-Features = dict[str, bool]
+
+def runs_triton(device: torch.device) -> bool:
+    """Whether the Triton kernels are the ones to try."""
+    return device.type == "cuda"
 
 
-def fastest_runner(model: Any, sample_ids: list[int], native: bool) -> tuple[Runner, Features]:
-    """A runner and its fast paths, or raise `Unpackable` and leave the model as it was."""
+def fastest_runner(
+    model: Any, sample_ids: list[int], usual_tokens: int, settings: Settings, features: Features
+) -> Runner:
+    """A runner, or raise `Unpackable` and leave the model as it was.
+
+    `usual_tokens` is the most that a step of running streams holds.
+    """
     check_config(model)
-    probe = Probe(model, sample_ids)
-    if native and model.device.type == "cpu" and (runner := _native(model, probe)):
-        return runner, {"native_kernels": True, "prepacked_weights": True}
-    runner = _stock(model, probe)
-    return runner, {"native_kernels": False, "prepacked_weights": _prepack(model, runner, probe)}
+    probe, is_triton = Probe(model, sample_ids), runs_triton(model.device)
+    wants_native = settings.native_kernels and model.device.type == "cpu" and not is_triton
+    if wants_native and (runner := _native(model, probe, features)):
+        return runner
+    plain = _stock(model, probe)
+    if is_triton and settings.native_kernels:
+        return _triton(model, plain, probe, usual_tokens * settings.cuda_graphs, features)
+    if prepack.can_prepack(model.device, model.dtype):
+        with trying("prepacked_weights", features):
+            prepack.prepack(model)
+            probe.check(plain)
+        if not features["prepacked_weights"]:
+            prepack.unpack(model)
+    return plain
 
 
-def fastest_sampler(native: bool) -> sampler.Sampler:
-    """The native sampler, if it is wanted and draws the plain one's tokens."""
-    if not native:
+def fastest_sampler(model: Any, settings: Settings, features: Features) -> sampler.Sampler:
+    """The device's own sampler, if it is wanted and draws the plain one's tokens."""
+    is_triton = runs_triton(model.device)
+    if not settings.native_kernels or not (is_triton or model.device.type == "cpu"):
         return sampler.sample
-    logits = torch.randn(8, 1000, generator=torch.Generator().manual_seed(0))
-    settings = (Sampling(seed=at, top_k=at % 3 * 50, top_p=1 - at % 2 / 2) for at in range(8))
-    rows = [sampler.Row(sampling, np.arange(3), 1) for sampling in settings]
     try:
-        from lmworker.runtime.engines.native.sampler import sample
-    except ImportError:
+        if is_triton:
+            from lmworker.runtime.engines.gpu.sampler import sample
+        else:
+            from lmworker.runtime.engines.native.sampler import sample
+    except ImportError:  # the runner has said so
         return sampler.sample
-    if sample(logits, rows) == sampler.sample(logits, rows):
-        return sample
-    log.warning("The native sampler is off, as it draws other tokens than the plain one")
-    return sampler.sample
+    with trying("fast_sampling", features):
+        _check_sampler(sample, model)
+    return sample if features["fast_sampling"] else sampler.sample
 
 
-def _native(model: Any, probe: Probe) -> Runner | None:
+def _check_sampler(sample: sampler.Sampler, model: Any) -> None:
+    """The logits have the model's shape and dtype, so that this compiles all that jobs need."""
+    size, random = model.get_input_embeddings().num_embeddings, torch.Generator().manual_seed(0)
+    logits = (3 * torch.randn(8, size, generator=random)).to(model.dtype)
+    for penalty in (1.0, 1.5):
+        how = [Sampling(seed=at, top_k=at % 3 * 50, top_p=1 - at % 2 / 2) for at in range(7)]
+        how.append(Sampling(temperature=0, repetition_penalty=penalty))
+        rows = [Row(sampling, np.array([int(logits[-1].argmax())]), 1) for sampling in how]
+        if sample(logits.to(model.device), rows) != sampler.sample(logits, rows):
+            raise ArithmeticError("it draws other tokens than the plain sampler")
+
+
+def _native(model: Any, probe: Probe, features: Features) -> Runner | None:
     try:
         from lmworker.runtime.engines.native.runner import NativeRunner, obstacle
     except ImportError as error:
@@ -58,16 +90,24 @@ def _native(model: Any, probe: Probe) -> Runner | None:
     if reason:
         log.info("The native kernels are off: %s", reason)
         return None
+    with trying("native_kernels", features):
+        probe.check(runner := NativeRunner(model))
+        features["prepacked_weights"] = True
+    return runner if features["native_kernels"] else None
+
+
+def _triton(
+    model: Any, plain: StockRunner, probe: Probe, graph_tokens: int, features: Features
+) -> Runner:
     try:
-        runner = NativeRunner(model)
-        probe.check(runner)
-    except Exception as error:
-        log.warning("The native kernels are off, as they fail on this model: %s", error)
-        return None
-    return runner
+        from lmworker.runtime.engines.gpu.ladder import climb
+    except ImportError as error:
+        log.warning("The GPU's fast paths are off, as they need Triton: %s", error)
+        return plain
+    return climb(model, plain, probe, graph_tokens, features)
 
 
-def _stock(model: Any, probe: Probe) -> Runner:
+def _stock(model: Any, probe: Probe) -> StockRunner:
     stock_attention = model.config._attn_implementation
     try:
         runner = StockRunner(model)
@@ -78,16 +118,3 @@ def _stock(model: Any, probe: Probe) -> Runner:
             raise
         raise Unpackable(f"a packed pass raises {error!r}") from error
     return runner
-
-
-def _prepack(model: Any, runner: Runner, probe: Probe) -> bool:
-    if not prepack.can_prepack(model.device, model.dtype):
-        return False
-    try:
-        prepack.prepack(model)
-        probe.check(runner)
-    except Exception as error:
-        prepack.unpack(model)
-        log.warning("Prepacked weights are off: %s", error)
-        return False
-    return True

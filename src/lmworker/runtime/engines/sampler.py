@@ -2,49 +2,38 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
 
 from lmworker.errors import EngineError
-from lmworker.plan import Plan, Sampling
+from lmworker.plan import Sampling
 from lmworker.runtime.engines import draws
+from lmworker.runtime.engines.penalties import Row, adjusted
 
 log = logging.getLogger(__name__)
 _COLDEST = 1e-6
 NO_TOKEN = "no token can be chosen: the logits are not finite (try a wider dtype) or all banned"
 
 
-class Row(NamedTuple):
-    """A token to choose."""
-
-    sampling: Sampling
-    history: NDArray[np.int64]
-    """Every id before it, the prompt's included."""
-    prompt_length: int
-
-
 Sampler = Callable[[torch.Tensor, Sequence[Row]], list[int | EngineError]]
 """`sample`, or a faster function that draws the same tokens."""
 
 
-def rows_for(plan: Plan, ids: Sequence[int], guesses: Sequence[int]) -> list[Row]:
-    """The token after `ids`, and the one after each guess."""
-    history = np.concatenate([ids, guesses]) if guesses else np.array(ids)
-    ends = range(len(ids), len(history) + 1)
-    return [Row(plan.sampling, history[:end], len(plan.prompt_ids)) for end in ends]
-
-
 def sample(logits: torch.Tensor, rows: Sequence[Row]) -> list[int | EngineError]:
     """A token for each row of `logits` [rows, vocabulary], or the fault of that row alone."""
+    return isolating(_sample, logits, rows)
+
+
+def isolating(
+    batched: Sampler, logits: torch.Tensor, rows: Sequence[Row]
+) -> list[int | EngineError]:
+    """If a whole batch fails, each row is tried alone."""
     try:
-        return _sample(logits, rows)
+        return batched(logits, rows)
     except Exception as error:
         if len(rows) > 1:
-            return [sample(logits[at : at + 1], [row])[0] for at, row in enumerate(rows)]
+            alone = zip(logits.split(1), rows, strict=True)
+            return [isolating(batched, scores, [row])[0] for scores, row in alone]
         return [failure(error)]
 
 
@@ -55,12 +44,7 @@ def failure(error: Exception) -> EngineError:
 
 
 def _sample(logits: torch.Tensor, rows: Sequence[Row]) -> list[int | EngineError]:
-    scores = logits.to(torch.float32, copy=any(is_adjusted(row.sampling) for row in rows))
-    for at, row in enumerate(rows):
-        if is_adjusted(row.sampling):
-            adjust(values := scores[at].cpu().numpy(), row)
-            if not scores.is_cpu:
-                scores[at] = torch.from_numpy(values)
+    scores = adjusted(logits, rows).float()
     best, tokens = _best(scores)
     sound: list[bool] = best.isfinite().tolist()
     drawn = [at for at, row in enumerate(rows) if sound[at] and not is_greedy(row.sampling)]
@@ -86,35 +70,6 @@ def is_greedy(sampling: Sampling) -> bool:
     return sampling.temperature < _COLDEST or sampling.top_k == 1
 
 
-def is_adjusted(sampling: Sampling) -> bool:
-    """Whether `adjust` has anything to do."""
-    return sampling.repetition_penalty != 1 or bool(
-        sampling.presence_penalty
-        or sampling.frequency_penalty
-        or sampling.no_repeat_ngram_size
-        or sampling.logit_bias
-    )
-
-
-def adjust(values: NDArray[np.float32], row: Row) -> None:
-    """Apply one row's bias and penalties in place, touching only the ids that they name."""
-    sampling, history = row.sampling, row.history
-    if bias := sampling.logit_bias:
-        values[np.fromiter(bias, np.int64)] += np.fromiter(bias.values(), np.float32)
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = values[history]
-        values[history] = np.where(seen > 0, seen / penalty, seen * penalty)
-    answer = history[row.prompt_length :]
-    if sampling.presence_penalty:
-        values[answer] -= sampling.presence_penalty  # a repeated index is written once
-    if sampling.frequency_penalty:
-        np.subtract.at(values, answer, np.float32(sampling.frequency_penalty))
-    if 0 < (size := sampling.no_repeat_ngram_size) <= len(history):
-        runs = sliding_window_view(history, size)
-        repeats = (runs[:, :-1] == history[len(history) - size + 1 :]).all(1)
-        values[runs[repeats, -1]] = -np.inf
-
-
 def _draw(gaps: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
     """Draw from `gaps`, each score less its row's best, under top_k, top_p and min_p in turn.
 
@@ -129,9 +84,7 @@ def _draw(gaps: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
         if 0 < row.sampling.top_k < weights.shape[1]:
             last = weights[at].topk(row.sampling.top_k, sorted=False).values.min()
             weights[at].masked_fill_(weights[at] < last, 0)
-    keys = draws.keys(
-        [row.sampling.seed for row in rows], [len(row.history) - row.prompt_length for row in rows]
-    )
+    keys = draws.keys([row.sampling.seed for row in rows], [row.index_in_answer for row in rows])
     tokens = draws.draw(weights, keys, 0)
     if all(row.sampling.top_p == 1 and not row.sampling.min_p for row in rows):
         return tokens

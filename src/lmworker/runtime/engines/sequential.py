@@ -8,15 +8,13 @@ import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from lmworker.errors import EngineError
+from lmworker.runtime.engines.features import all_off
 from lmworker.runtime.engines.inbox import Inbox
-from lmworker.runtime.engines.sampler import Row, sample
+from lmworker.runtime.engines.penalties import Row
+from lmworker.runtime.engines.sampler import sample
 from lmworker.runtime.generation import Generation
 
 log = logging.getLogger(__name__)
-_LACKS = (
-    *("batching", "prefix_cache", "speculation", "drafter"),
-    *("native_kernels", "prepacked_weights"),
-)
 
 
 class SequentialEngine(Inbox):
@@ -27,7 +25,7 @@ class SequentialEngine(Inbox):
     def __init__(self, model: Any, context_length: int) -> None:
         super().__init__()
         self.capacity, self.context_length = 1, context_length
-        self.features = dict.fromkeys(_LACKS, False)
+        self.features = all_off()
         self._model = model
         # The plan has the model's defaults already, and generate() would apply them again.
         model.generation_config = GenerationConfig()
@@ -41,11 +39,14 @@ class SequentialEngine(Inbox):
                     self._generate(generation, on_step)
             except Exception as error:
                 log.warning("A job failed", exc_info=True)
-                # This raises too if the device is past use.
-                self._model(torch.tensor([[0]], device=self._model.device)).logits.cpu()
+                self._check_device()
                 cause = f"{type(error).__name__}: {error}"
                 generation.add(EngineError(f"the model failed on this job: {cause}"))
             on_step()
+
+    def _check_device(self) -> None:
+        """Raise if the device is past use."""
+        self._model(torch.tensor([[0]], device=self._model.device)).logits.cpu()
 
     def _generate(self, generation: Generation, on_step: Callable[[], None]) -> None:
         plan = generation.plan
@@ -53,6 +54,8 @@ class SequentialEngine(Inbox):
         def choose(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             row = Row(plan.sampling, ids[0].cpu().numpy(), len(plan.prompt_ids))
             [token] = sample(scores, [row])
+            if isinstance(token, EngineError):
+                self._check_device()
             generation.add(token)
             on_step()
             forced = torch.zeros_like(scores)

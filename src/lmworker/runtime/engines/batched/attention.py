@@ -19,13 +19,22 @@ class Unpackable(Exception):
     """Packing several jobs into one forward pass would change this model's results."""
 
 
+class Kind(NamedTuple):
+    """The shape of a layer's attention."""
+
+    heads: int
+    kv_heads: int
+    width: int
+    value_width: int
+    window: int | None
+
+
 class Pool:
     """Each layer's keys and values, as [slots, heads, width]. A slot is a place in a page."""
 
     def __init__(self, pages: int) -> None:
         self.slots = pages * PAGE
         self.layers: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self.windows: set[int | None] = set()
 
     def layer(
         self, index: int, key: torch.Tensor, value: torch.Tensor
@@ -55,7 +64,8 @@ class PackedStep:
         new = [slots[span.start :] for span, slots in zip(spans, self._slots, strict=True)]
         self._new_slots = self._tensor(np.concatenate(new))
         self._groups: dict[int | None, list[_Group]] = {}
-        self.layers_run = 0
+        self.kinds: list[Kind] = []
+        """One for each layer that has run."""
 
     def attend(
         self,
@@ -66,17 +76,21 @@ class PackedStep:
         window: int | None,
     ) -> torch.Tensor:
         """The next layer's attention. Tensors are [tokens, heads, width]."""
-        keys, values = self._pool.layer(self.layers_run, key, value)
-        self.layers_run += 1
+        keys, values = self._pool.layer(len(self.kinds), key, value)
+        (_, heads, width), (_, kv_heads, value_width) = query.shape, value.shape
+        self.kinds.append(Kind(heads, kv_heads, width, value_width, window))
         keys[self._new_slots], values[self._new_slots] = key, value
         if window not in self._groups:
             self._groups[window] = self._plan(window)
-            self._pool.windows.add(window)
-        output = query.new_empty(*query.shape[:2], value.shape[2])
+        output = query.new_empty(len(query), heads, value_width)
         for rows, slots, visible in self._groups[window]:
             q, k, v = _gather(query, rows), _gather(keys, slots), _gather(values, slots)
-            attended = scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
-            output[rows] = attended.transpose(1, 2)
+            # With a mask, CUDA's frugal kernel takes no grouped queries, and the other one holds
+            # every score. So the heads of a group pose as more queries of one head.
+            q = q.reshape(len(rows), kv_heads, -1, width)
+            mask = visible.repeat(1, 1, heads // kv_heads, 1)
+            attended = scaled_dot_product_attention(q, k, v, mask, scale=scale)
+            output[rows] = attended.reshape(len(rows), heads, -1, value_width).transpose(1, 2)
         return output
 
     def _plan(self, window: int | None) -> list[_Group]:

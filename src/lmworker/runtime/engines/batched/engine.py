@@ -10,7 +10,8 @@ from lmworker.runtime.engines.batched.runner import Runner
 from lmworker.runtime.engines.batched.scheduler import Scheduler
 from lmworker.runtime.engines.batched.sequence import Sequence, Span
 from lmworker.runtime.engines.inbox import Inbox
-from lmworker.runtime.engines.sampler import Sampler, rows_for
+from lmworker.runtime.engines.penalties import rows_for
+from lmworker.runtime.engines.sampler import Sampler
 from lmworker.runtime.engines.speculation.speculator import Speculator
 from lmworker.runtime.generation import Generation
 
@@ -76,14 +77,17 @@ class BatchedEngine(Inbox):
         else:
             self._deliver(spans, logits)
             return
-        # The canary raises if the device is past use. If not, halving finds the job at fault,
-        # and gets the rest through a shortage of memory.
-        self.runner.run([Span(self._canary, 0, [0], 1)]).cpu()
+        self._check_device()
+        # Halving finds the job at fault, and gets the rest through a shortage of memory.
         if len(spans) == 1:
             self._generations[spans[0].sequence].end(fault)
         else:
             self._step(spans[: len(spans) // 2])
             self._step(spans[len(spans) // 2 :])
+
+    def _check_device(self) -> None:
+        """Raise if the device is past use."""
+        self.runner.run([Span(self._canary, 0, [0], 1)]).cpu()
 
     def _deliver(self, spans: list[Span], logits: torch.Tensor) -> None:
         rows = []
@@ -91,7 +95,11 @@ class BatchedEngine(Inbox):
             if span.outputs:
                 plan = self._generations[span.sequence].plan
                 rows += rows_for(plan, span.sequence.ids, span.guesses)
-        tokens = iter(self._sample(logits, rows) if rows else ())
+        chosen = self._sample(logits, rows) if rows else []
+        # A GPU reports a fault of the forward pass only once the sampler waits for it.
+        if any(isinstance(token, EngineError) for token in chosen):
+            self._check_device()
+        tokens = iter(chosen)
         for span in spans:
             kept = self._accept(span, [next(tokens) for _ in range(span.outputs)])
             self.scheduler.table.advance(span.sequence, span.end - len(span.guesses) + kept)

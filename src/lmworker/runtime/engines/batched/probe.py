@@ -15,10 +15,10 @@ class Probe:
     @torch.inference_mode()
     def __init__(self, model: Any, sample_ids: list[int]) -> None:
         """Note the stock model's logits. `sample_ids` are 24 ids of ordinary text."""
+        self.sample_ids, self._dtype = sample_ids, model.dtype
         self._prompts = sample_ids[:19], sample_ids[19:24]
         runs = [model(torch.tensor([ids], device=model.device)) for ids in self._prompts]
-        self._expected = torch.cat([run.logits[0, -2:] for run in runs]).float()
-        self._tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
+        self._expected = torch.cat([run.logits[0, -2:] for run in runs])
 
     def check(self, runner: Runner) -> None:
         """Raise `Unpackable` if the runner disagrees."""
@@ -28,11 +28,16 @@ class Probe:
         runner.run([_span(long, 0, 7, 0)])
         early = runner.run([_span(short, 0, 4, 1), _span(long, 7, 18, 1)]).clone()
         late = runner.run([_span(long, 18, 19, 1), _span(short, 4, 5, 1)])
-        found = torch.stack([early[1], late[0], early[0], late[1]]).float()
-        # Adding a constant to all of a row's logits changes nothing.
-        error = float(((found - self._expected).std(1) / self._expected.std(1)).max())
-        if not error < self._tolerance:
-            raise Unpackable(f"its logits differ from the stock model's by {error:.1%}")
+        compare(torch.stack([early[1], late[0], early[0], late[1]]), self._expected, self._dtype)
+
+
+def compare(found: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> None:
+    """Raise `Unpackable` if logits [rows, vocabulary] differ by more than a dtype's rounding."""
+    found, expected = found.float(), expected.float()
+    # Adding a constant to all of a row's logits changes nothing.
+    error = float(((found - expected).std(1) / expected.std(1)).max())
+    if not error < (1e-3 if dtype == torch.float32 else 0.1):
+        raise Unpackable(f"its logits differ from the plain path's by {error:.1%}")
 
 
 def _span(sequence: Sequence, start: int, end: int, outputs: int) -> Span:

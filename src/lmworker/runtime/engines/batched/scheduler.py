@@ -5,7 +5,7 @@ from collections import deque
 from lmworker.runtime.engines.batched.pages import PageTable
 from lmworker.runtime.engines.batched.sequence import Sequence, Span
 
-_UNDISTURBED = 4
+UNDISTURBED = 4
 """How many times longer a step may be when no stream is waiting on it."""
 
 
@@ -37,7 +37,7 @@ class Scheduler:
         """One token for each sequence that is generating, and a share of the waiting prompts."""
         self._make_room()
         spans = [_span(sequence, 1) for sequence in self.running if sequence.behind == 1]
-        budget = self._step_tokens * (1 if spans else _UNDISTURBED)
+        budget = self._step_tokens * (1 if spans else UNDISTURBED)
         reading = deque(sequence for sequence in self.running if sequence.behind > 1)
         while budget and (sequence := reading.popleft() if reading else self._admit()):
             spans.append(_span(sequence, min(budget, sequence.behind)))

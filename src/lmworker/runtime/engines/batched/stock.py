@@ -17,7 +17,8 @@ class StockRunner:
 
     def __init__(self, model: Any) -> None:
         """Hook into a model, or raise `Unpackable`."""
-        self._model, self._device = model, model.device
+        self._model, self.device = model, model.device
+        self.vocab_size: int = model.get_input_embeddings().num_embeddings
         config = model.config.get_text_config()
         model.set_attn_implementation(_HOOK)
         self.allocate(1)
@@ -25,7 +26,7 @@ class StockRunner:
             raise Unpackable("not every layer is plain attention")
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
         has_window = getattr(config, "sliding_window", None) and "sliding_attention" in kinds
-        if has_window and not any(self._pool.windows):
+        if has_window and not any(kind.window for kind in self.kinds):
             raise Unpackable("its sliding window lives only in the mask")
         self.bytes_per_token = sum(part[0].nbytes for pair in self._pool.layers for part in pair)
 
@@ -34,20 +35,24 @@ class StockRunner:
         self._pool = Pool(pages)
         sequence = Sequence([0])
         sequence.pages = [0]
-        self.run([Span(sequence, 0, [0], 1)])
+        spans = [Span(sequence, 0, [0], 1)]
+        self._forward(spans, step := PackedStep(spans, self._pool, self.device))
+        self.kinds = set(step.kinds)
 
-    @torch.inference_mode()
     def run(self, spans: list[Span]) -> torch.Tensor:
         """One forward pass."""
-        step = PackedStep(spans, self._pool, self._device)
+        return self._forward(spans, PackedStep(spans, self._pool, self.device))
+
+    @torch.inference_mode()
+    def _forward(self, spans: list[Span], step: PackedStep) -> torch.Tensor:
         ids = [token for span in spans for token in span.ids]
         positions = [position for span in spans for position in range(span.start, span.end)]
         ends = zip(spans, step.offsets[1:], strict=True)
         wanted = [row for span, end in ends for row in range(end - span.outputs, end)]
         output = self._model(
-            input_ids=torch.tensor([ids], device=self._device),
-            position_ids=torch.tensor([positions], device=self._device),
-            logits_to_keep=torch.tensor(wanted or [0], device=self._device),
+            input_ids=torch.tensor([ids], device=self.device),
+            position_ids=torch.tensor([positions], device=self.device),
+            logits_to_keep=torch.tensor(wanted or [0], device=self.device),
             use_cache=False,
             packed_step=step,
         )

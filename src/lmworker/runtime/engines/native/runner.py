@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lmworker.runtime.engines import llama
 from lmworker.runtime.engines.batched.pages import PAGE, pages_for
 from lmworker.runtime.engines.batched.sequence import Span
 from lmworker.runtime.engines.native import team
@@ -12,8 +13,6 @@ from lmworker.runtime.engines.native.attention import Desk
 from lmworker.runtime.engines.native.forward import Activations, Batch, Pass, run_pass
 from lmworker.runtime.engines.native.tiles import COLUMNS, FEATURES, ROWS
 from lmworker.runtime.engines.native.weights import aligned, pack
-
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def obstacle(model: Any) -> str | None:
@@ -23,12 +22,8 @@ def obstacle(model: Any) -> str | None:
         return "they need an x86-64 processor with AVX2"
     if model.dtype not in (torch.bfloat16, torch.float32):
         return "they need bfloat16 or float32"
-    if config.model_type not in _FAMILIES or not type(model).__module__.startswith("transformers."):
-        return f"they run only the {', '.join(_FAMILIES)} architectures"
-    if config.hidden_act != "silu":
-        return "they need SiLU"
-    if type(model.model.layers[0].mlp.down_proj) is not torch.nn.Linear:
-        return "they do not read quantized weights"
+    if reason := llama.obstacle(model):
+        return reason
     if config.hidden_size % COLUMNS or model.model.layers[0].self_attn.head_dim % COLUMNS:
         return f"they need hidden and head sizes that are multiples of {COLUMNS}"
     return None

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from lmworker.errors import EngineError
-from lmworker.runtime.engines import draws, sampler
+from lmworker.runtime.engines import draws, penalties, sampler
 from lmworker.runtime.engines.draws import BLOCK, GOLDEN
 from lmworker.runtime.engines.native.build import entry_point
 from lmworker.runtime.engines.native.simd import (
@@ -28,7 +28,7 @@ from lmworker.runtime.engines.native.simd import (
 _mix = kernel(draws.mix)
 
 
-def sample(logits: torch.Tensor, rows: Sequence[sampler.Row]) -> list[int | EngineError]:
+def sample(logits: torch.Tensor, rows: Sequence[penalties.Row]) -> list[int | EngineError]:
     """A token for each row of `logits` [rows, vocabulary], or the fault of that row alone."""
     tokens: list[int | EngineError] = []
     scratch = np.empty(logits.shape[1] + -logits.shape[1] % BLOCK, np.float32)
@@ -40,21 +40,21 @@ def sample(logits: torch.Tensor, rows: Sequence[sampler.Row]) -> list[int | Engi
     return tokens
 
 
-def _choose(scores: Array, row: sampler.Row, scratch: Array) -> int | EngineError:
+def _choose(scores: Array, row: penalties.Row, scratch: Array) -> int | EngineError:
     how = row.sampling
-    is_adjusted, is_greedy = sampler.is_adjusted(how), sampler.is_greedy(how)
+    is_adjusted, is_greedy = penalties.is_adjusted(row), sampler.is_greedy(how)
     if is_adjusted or not is_greedy:
         scratch[: len(scores)], scratch[len(scores) :] = scores, -math.inf
         scores = scratch[: len(scores)]
     if is_adjusted:
-        sampler.adjust(scores, row)
+        penalties.adjust(scores, row)
     token = int(scores.argmax())
     if not math.isfinite(best := float(scores[token])):
         return EngineError(sampler.NO_TOKEN)
     if is_greedy:
         return token
     top_k = how.top_k if how.top_k < len(scores) else 0
-    place = np.uint64(how.seed % 2**64), np.uint64(len(row.history) - row.prompt_length)
+    place = np.uint64(how.seed % 2**64), np.uint64(row.index_in_answer)
     return _draw(scratch, best, float(how.temperature), top_k, how.top_p, how.min_p, *place)
 
 

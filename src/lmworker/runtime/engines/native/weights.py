@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from lmworker.runtime.engines.llama import window_of
 from lmworker.runtime.engines.native.linear import Linear
 from lmworker.runtime.engines.native.simd import LANES, Array
 from lmworker.runtime.engines.native.tiles import COLUMNS
@@ -70,8 +71,6 @@ def aligned(shape: Sequence[int], dtype: Any) -> Array:
 
 
 def _attention(mixers: list[Any], rotary: Any, epsilon: float) -> Attention:
-    shared_window = getattr(mixers[0].config, "sliding_window", None)
-    windows = [getattr(mixer, "sliding_window", shared_window) for mixer in mixers]
     norms = [
         torch.stack([mixer.q_norm.weight, mixer.k_norm.weight])
         if hasattr(mixer, "q_norm")
@@ -81,7 +80,7 @@ def _attention(mixers: list[Any], rotary: Any, epsilon: float) -> Attention:
     return Attention(
         group=mixers[0].num_key_value_groups,
         scale=float(mixers[0].scaling),
-        windows=np.array([window or _NO_WINDOW for window in windows]),
+        windows=np.array([window_of(mixer) or _NO_WINDOW for mixer in mixers]),
         frequencies=_floats([rotary.inv_freq])[0],
         amplitude=float(rotary.attention_scaling),
         norms=_floats(norms),

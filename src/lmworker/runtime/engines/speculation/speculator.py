@@ -13,7 +13,7 @@ from lmworker.runtime.generation import Generation
 
 log = logging.getLogger(__name__)
 
-_MOST_GUESSES = 7
+MOST_GUESSES = 7
 _LEAST_ODDS = 0.1
 _SURE_ENOUGH = 0.5
 """At these odds, a lookup's free guess is better than the drafter's."""
@@ -41,7 +41,7 @@ class Speculator:
         for sequence in streams:
             room = jobs[sequence].plan.max_tokens - len(jobs[sequence].token_ids) - 1
             lookup = self._lookup(sequence)
-            guesses[sequence] = lookup.guess(min(room, _MOST_GUESSES), least_odds)
+            guesses[sequence] = lookup.guess(min(room, MOST_GUESSES), least_odds)
             if lookup.odds < _SURE_ENOUGH:
                 unsure[sequence] = room
         self._drafted = self._draft(unsure, len(streams), jobs)

@@ -1,0 +1,66 @@
+"""What the probe's short prompts cannot show: long contexts, wide blocks and every graph."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from lmworker.runtime.engines.batched.attention import Kind, PackedStep, Pool
+from lmworker.runtime.engines.batched.pages import pages_for
+from lmworker.runtime.engines.batched.probe import compare
+from lmworker.runtime.engines.batched.sequence import Sequence, Span
+from lmworker.runtime.engines.gpu.batch import Packer
+from lmworker.runtime.engines.gpu.runner import TritonRunner
+from lmworker.runtime.engines.gpu.step import TritonStep
+
+_RAGGED = [(0, 1), (290, 1), (150, 37), (14, 3)]
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+
+
+def check_attention(kind: Kind, dtype: torch.dtype, device: torch.device) -> None:
+    """Raise if the kernels differ from torch's attention."""
+    if not (error := attention_error(kind, dtype, device, _RAGGED)) < _TOLERANCES[dtype]:
+        raise ArithmeticError(f"it differs from torch's attention by {error:.2%}")
+
+
+@torch.inference_mode()
+def attention_error(
+    kind: Kind, dtype: torch.dtype, device: torch.device, places: list[tuple[int, int]]
+) -> float:
+    """The worst head's relative error on random tensors, for spans of (start, tokens)."""
+    random = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=random).to(device, dtype)
+
+    pages = sum(pages_for(start + count) for start, count in places)
+    shuffled, spans = iter(torch.randperm(pages, generator=random).tolist()), []
+    for start, count in places:
+        spans.append(Span(Sequence([]), start, [0] * count, count))
+        spans[-1].sequence.pages = list(itertools.islice(shuffled, pages_for(start + count)))
+    pool, tokens = Pool(pages), sum(count for _, count in places)
+    key_shape, value_shape = (kind.kv_heads, kind.width), (kind.kv_heads, kind.value_width)
+    pool.layers = [(draw(pool.slots, *key_shape), draw(pool.slots, *value_shape))]
+    # Sharp queries make a single wrong key show.
+    query = 3 * draw(tokens, kind.heads, kind.width)
+    new = query, draw(tokens, *key_shape), draw(tokens, *value_shape)
+
+    shape, packed = Packer(kind.heads // kind.kv_heads, 1, pages).pack(spans)
+    batch = shape.view(packed.to(device))
+    order = batch.wanted.argsort()
+    q, k, v = (part[order] for part in new)
+    found = TritonStep(batch, pool).attend(q, k, v, None, kind.window)[batch.wanted].float()
+    expected = PackedStep(spans, pool, device).attend(*new, None, kind.window).float()
+    return float(((found - expected).norm(dim=2) / expected.norm(dim=2)).max())
+
+
+def check_graphs(runner: TritonRunner, sample_ids: list[int], dtype: torch.dtype) -> None:
+    """Raise if a graph's replay differs from its step. The runner's pool must have two pages."""
+    first, second = Sequence([]), Sequence([])
+    first.pages, second.pages = [0], [1]
+    runner.run_unrecorded([Span(first, 0, sample_ids[:9], 0), Span(second, 0, sample_ids[9:12], 0)])
+    for bucket in runner.buckets:
+        # Spans that repeat store the same keys in the same slots.
+        turns = itertools.cycle([Span(first, 9, sample_ids[:1], 1), Span(second, 3, [0], 1)])
+        spans = list(itertools.islice(turns, bucket - bucket // 8))
+        compare(runner.run(spans).clone(), runner.run_unrecorded(spans), dtype)

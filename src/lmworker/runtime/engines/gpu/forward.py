@@ -1,0 +1,90 @@
+"""Two ways from a step to its logits: any stock model, and a faster one for the Llama family."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from lmworker.runtime.engines.gpu.kernels.layers import add_and_norm, gate, turn_and_store
+from lmworker.runtime.engines.gpu.step import TritonStep
+from lmworker.runtime.engines.llama import window_of
+
+Forward = Callable[[TritonStep], Tensor]
+
+
+def stock_forward(model: Any) -> Forward:
+    """The model's own code, which a `StockRunner` has hooked."""
+
+    def forward(step: TritonStep) -> Tensor:
+        output = model(
+            input_ids=step.batch.ids.long()[None],
+            position_ids=step.batch.positions.long()[None],
+            logits_to_keep=step.batch.wanted,
+            use_cache=False,
+            packed_step=step,
+        )
+        logits: Tensor = output.logits[0]
+        return logits
+
+    return forward
+
+
+class _Layer(NamedTuple):
+    stock: Any
+    qkv: tuple[Tensor, Tensor | None]
+    gate_up: tuple[Tensor, Tensor | None]
+    head_norms: Tensor | None
+
+
+class FusedForward:
+    """Ten kernels a layer. It shares the model's weights, and the model still works."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._epsilon = model, float(model.config.rms_norm_eps)
+        self._layers = [_fuse(layer) for layer in model.model.layers]
+
+    def __call__(self, step: TritonStep) -> Tensor:
+        body, batch, epsilon = self._model.model, step.batch, self._epsilon
+        angles = batch.positions[:, None] * body.rotary_emb.inv_freq.float()
+        turns = torch.cat([angles.cos(), angles.sin()], 1) * body.rotary_emb.attention_scaling
+        residual, change = body.embed_tokens(batch.ids), None
+        for layer in self._layers:
+            stock = layer.stock
+            normed = add_and_norm(residual, change, stock.input_layernorm.weight, epsilon)
+            change = self._attention(layer, normed, turns, step)
+            normed = add_and_norm(residual, change, stock.post_attention_layernorm.weight, epsilon)
+            change = stock.mlp.down_proj(gate(linear(normed, *layer.gate_up)))
+        normed = add_and_norm(residual, change, body.norm.weight, epsilon)
+        logits: Tensor = self._model.lm_head(normed.index_select(0, batch.wanted))
+        return logits
+
+    def _attention(self, layer: _Layer, normed: Tensor, turns: Tensor, step: TritonStep) -> Tensor:
+        mixer, kv_heads = layer.stock.self_attn, self._model.config.num_key_value_heads
+        qkv = linear(normed, *layer.qkv).unflatten(1, (-1, mixer.head_dim))
+        query, key, value = qkv.tensor_split([-2 * kv_heads, -kv_heads], 1)
+        keys, values = step.next_layer(key, value)
+        turn_and_store(qkv, turns, layer.head_norms, self._epsilon, keys, values, step.batch.slots)
+        attended = step.read(query, keys, values, mixer.scaling, window_of(mixer))
+        change: Tensor = mixer.o_proj(attended.flatten(1))
+        return change
+
+
+def _fuse(layer: Any) -> _Layer:
+    mixer, mlp = layer.self_attn, layer.mlp
+    has_norms = hasattr(mixer, "q_norm")
+    return _Layer(
+        stock=layer,
+        qkv=_join(mixer.q_proj, mixer.k_proj, mixer.v_proj),
+        gate_up=_join(mlp.gate_proj, mlp.up_proj),
+        head_norms=torch.stack([mixer.q_norm.weight, mixer.k_norm.weight]) if has_norms else None,
+    )
+
+
+def _join(*parts: Any) -> tuple[Tensor, Tensor | None]:
+    """One weight and bias for several layers. Theirs become views, so memory does not grow."""
+    weight = torch.cat([part.weight for part in parts])
+    for part, view in zip(parts, weight.split([len(part.weight) for part in parts]), strict=True):
+        part.weight.data = view
+    return weight, None if parts[0].bias is None else torch.cat([part.bias for part in parts])

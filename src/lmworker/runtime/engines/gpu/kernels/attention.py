@@ -1,0 +1,179 @@
+"""Attention that reads keys and values in their pages.
+
+A *block* is a few consecutive tokens of one sequence. One program serves a block's queries for
+one KV head, so the heads of a group, and the guesses of a stream, share each read of the pool.
+"""
+
+import math
+from typing import NamedTuple, Self
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lmworker.runtime.engines.batched.pages import PAGE
+
+_NO_WINDOW = 2**30
+_LEAST_DOT = 16
+_SHORTEST_SPLIT = 128
+_FEWEST_SPLITS, _MOST_SPLITS = 4, 32
+_PROGRAMS = 1024
+"""Enough to keep the largest GPU busy."""
+
+
+def block_tokens(group: int, is_wide: bool) -> int:
+    """The most tokens in a block, where `group` query heads share a KV head."""
+    return max(1, (64 if is_wide else _LEAST_DOT) // group)
+
+
+class Partials(NamedTuple):
+    """Each split's share of a narrow block's attention. One step's layers all use the same."""
+
+    means: Tensor  # [tokens, heads, splits, width]
+    levels: Tensor  # [tokens, heads, splits]: log2 of the split's weight
+
+    @classmethod
+    def new(cls, tokens: int, query: Tensor, values: Tensor) -> Self:
+        """The fewer the tokens, the more ways a context is split. Padding keeps no weight."""
+        _, kv_heads, width = values.shape
+        splits = min(_MOST_SPLITS, max(_FEWEST_SPLITS, _PROGRAMS // (tokens * kv_heads)))
+        shape = tokens, query.shape[1], splits
+        means = query.new_empty(*shape, width, dtype=torch.float32)
+        return cls(means, means.new_full(shape, -math.inf))
+
+
+def attend(
+    output: Tensor,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    blocks: Tensor,
+    pages: Tensor,
+    scale: float,
+    window: int | None,
+    partials: Partials | None,
+) -> None:
+    """Fill the blocks' rows of `output`. They are narrow with `partials`, and otherwise wide.
+
+    `output` and `query` are [tokens, heads, width], and the pool is [slots, KV heads, width].
+    A row of `blocks` is its first token's row, its size, that token's position, and where its
+    sequence starts in `pages`.
+    """
+    heads, (_, kv_heads, width), value_width = query.shape[1], keys.shape, values.shape[2]
+    group, splits = heads // kv_heads, partials.levels.shape[2] if partials else 1
+    padded, value_padded = _tile(width), _tile(value_width)
+    # Two stages of keys and values must fit in the 99 KB that the smaller GPUs give a program.
+    keys_at_once = max(_LEAST_DOT, min(64, 2**14 // (padded * keys.element_size())))
+    means, levels = partials or (output, output)
+    _attend[len(blocks), kv_heads, splits](
+        *(means, levels, query, keys, values, blocks, pages),
+        *(scale * math.log2(math.e), window or _NO_WINDOW, query.stride(0)),
+        GROUP=group,
+        KV_HEADS=kv_heads,
+        WIDTH=width,
+        PADDED=padded,
+        VALUE_WIDTH=value_width,
+        VALUE_PADDED=value_padded,
+        QUERIES=_tile(group * block_tokens(group, partials is None)),
+        KEYS=keys_at_once,
+        PAGE=PAGE,
+        SHORTEST=_SHORTEST_SPLIT,
+        IS_SPLIT=partials is not None,
+        num_warps=8 if padded > 128 else 4,
+        num_stages=1 if padded * keys.element_size() > 512 else 2,
+    )
+    if partials:
+        _merge[(len(levels) * heads,)](
+            output, means, levels, splits, WIDTH=value_width, PADDED=value_padded, MOST=_MOST_SPLITS
+        )
+
+
+def _tile(size: int) -> int:
+    return max(_LEAST_DOT, 1 << (size - 1).bit_length())
+
+
+@triton.jit(do_not_specialize=["window"])
+def _attend(
+    means: tl.tensor,
+    levels: tl.tensor,
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    blocks: tl.tensor,
+    pages: tl.tensor,
+    scale: float,
+    window: int,
+    query_stride: int,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    VALUE_PADDED: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    PAGE: tl.constexpr,
+    SHORTEST: tl.constexpr,
+    IS_SPLIT: tl.constexpr,
+) -> None:
+    block, kv_head, split = blocks + 4 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    size, start, table = tl.load(block + 1), tl.load(block + 2), pages + tl.load(block + 3)
+    token, head = tl.arange(0, QUERIES) // GROUP, kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
+    row, is_real = (tl.load(block) + token).to(tl.int64), token < size
+    across, value_across = tl.arange(0, PADDED)[None, :], tl.arange(0, VALUE_PADDED)[None, :]
+    places = (row * query_stride + head * WIDTH)[:, None] + across
+    q = tl.load(query + places, is_real[:, None] & (across < WIDTH), 0.0)
+
+    first, splits = tl.maximum(start - window + 1, 0), tl.num_programs(2)
+    share = tl.maximum(tl.cdiv(start + size - first, splits * KEYS) * KEYS, SHORTEST)
+    first += split * share
+    end = tl.minimum(first + share, start + size)
+
+    # A running softmax in base 2. The peak is finite, so a row that sees nothing makes no NaN.
+    peak = tl.full([QUERIES], -1e30, tl.float32)
+    weight = tl.zeros([QUERIES], tl.float32)
+    mixed = tl.zeros([QUERIES, VALUE_PADDED], tl.float32)
+    for at in range(first, end, KEYS):
+        position = at + tl.arange(0, KEYS)
+        exists = position < end
+        page = tl.load(table + position // PAGE, exists, 0).to(tl.int64)
+        line = ((page * PAGE + position % PAGE) * KV_HEADS + kv_head)[:, None]
+        k = tl.load(keys + line * WIDTH + across, exists[:, None] & (across < WIDTH), 0.0)
+        in_values = exists[:, None] & (value_across < VALUE_WIDTH)
+        v = tl.load(values + line * VALUE_WIDTH + value_across, in_values, 0.0)
+        age = (start + token)[:, None] - position[None, :]
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        scores = tl.where(exists[None, :] & (age >= 0) & (age < window), scores, -float("inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        shares, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        mixed = tl.dot(shares.to(v.dtype), v, mixed * shrink[:, None], input_precision="ieee")
+        peak, weight = higher, weight * shrink + tl.sum(shares, 1)
+
+    # The peak itself weighs 1, so this changes only a row that saw nothing.
+    saw_any, weight = weight > 0, tl.maximum(weight, 0.5)
+    out = (row * (KV_HEADS * GROUP) + head) * splits + split
+    if IS_SPLIT:
+        tl.store(levels + out, tl.where(saw_any, peak + tl.log2(weight), -float("inf")), is_real)
+    wanted = (is_real & saw_any)[:, None] & (value_across < VALUE_WIDTH)
+    tl.store(means + out[:, None] * VALUE_WIDTH + value_across, mixed / weight[:, None], wanted)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    output: tl.tensor,
+    means: tl.tensor,
+    levels: tl.tensor,
+    splits: int,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    MOST: tl.constexpr,
+) -> None:
+    head, across = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    split = head * splits + tl.arange(0, MOST)
+    level = tl.load(levels + split, tl.arange(0, MOST) < splits, -float("inf"))
+    weights = tl.exp2(level - tl.maximum(tl.max(level, 0), -1e30))
+    is_written = (weights > 0)[:, None] & (across < WIDTH)[None, :]
+    parts = tl.load(means + split[:, None] * WIDTH + across[None, :], is_written, 0.0)
+    mixed = tl.sum(parts * weights[:, None], 0) / tl.maximum(tl.sum(weights, 0), 0.5)
+    tl.store(output + head * WIDTH + across, mixed, across < WIDTH)

@@ -1,0 +1,132 @@
+"""A token for each row of scores, with no word from the host between the draws of a row.
+
+`engines.sampler` explains the method, and `engines.draws` the seed rule.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lmworker.runtime.engines.draws import BLOCK
+
+_BLOCKS_AT_ONCE = 32
+
+
+def choose(scores: Tensor, settings: Tensor, least: Tensor, keys: Tensor) -> Tensor:
+    """The tokens, with -1 for a row whose best score is not finite.
+
+    A row of `settings` is temperature (0 for greedy), top_p and min_p. Scores below a row's
+    `least` are out. `keys` are those of `draws.keys`, as int64.
+    """
+    rows, size = scores.shape
+    tokens = scores.new_empty(rows, dtype=torch.int32)
+    _choose[(rows,)](
+        *(tokens, scores, settings, least, keys, scores.stride(0), size),
+        BLOCK=BLOCK,
+        BLOCKS=_BLOCKS_AT_ONCE,
+        num_warps=16,
+    )
+    return tokens
+
+
+@triton.jit
+def _choose(
+    tokens: tl.tensor,
+    scores: tl.tensor,
+    settings: tl.tensor,
+    leasts: tl.tensor,
+    keys: tl.tensor,
+    stride: int,
+    size: int,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    scores += row.to(tl.int64) * stride
+    token, best = _best(scores, size, BLOCK * BLOCKS)
+    temperature = tl.load(settings + 3 * row)
+    if tl.abs(best) == float("inf"):
+        token = tl.full([], -1, tl.int32)
+    elif temperature > 0:
+        top_p, min_p = tl.load(settings + 3 * row + 1), tl.load(settings + 3 * row + 2)
+        key, least = tl.load(keys + row).to(tl.uint64, bitcast=True), tl.load(leasts + row)
+        floor, attempt = tl.full([], -float("inf"), tl.float32), tl.zeros([], tl.int32)
+        token, mass = _race(
+            scores, size, best, temperature, least, floor, key, attempt, BLOCK, BLOCKS
+        )
+        nucleus = tl.where(top_p < 1, top_p * mass, float("inf"))
+        is_open = (top_p < 1) | (min_p > 0)
+        while is_open:
+            floor, attempt = tl.load(scores + token).to(tl.float32), attempt + 1
+            other, likelier = _race(
+                scores, size, best, temperature, least, floor, key, attempt, BLOCK, BLOCKS
+            )
+            is_out = (likelier >= nucleus) | (tl.exp((floor - best) / temperature) < min_p)
+            is_open = is_out & (likelier > 0)
+            token = tl.where(is_open, other, token)
+    tl.store(tokens + row, token)
+
+
+@triton.jit
+def _best(scores: tl.tensor, size: int, TILE: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The first place of the largest score, and that score. A NaN counts as infinite."""
+    lead, place = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.int32)
+    for at in range(0, size, TILE):
+        ids = at + tl.arange(0, TILE)
+        found = tl.load(scores + ids, ids < size, -float("inf")).to(tl.float32)
+        found = tl.where(found == found, found, float("inf"))
+        lead, place = tl.maximum(found, lead), tl.where(found > lead, ids, place)
+    best = tl.max(lead, 0)
+    return tl.min(tl.where(lead == best, place, size), 0), best
+
+
+@triton.jit
+def _race(  # type: ignore[no-untyped-def]
+    scores: tl.tensor,
+    size: int,
+    best: float,
+    temperature: float,
+    least: float,
+    floor: float,
+    key: tl.tensor,
+    attempt: tl.tensor,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+):
+    """A draw among the scores above `floor`, and the sum of their weights."""
+    within, mass = tl.arange(0, BLOCK), tl.zeros([BLOCKS], tl.float32)
+    lead, leader = tl.zeros([BLOCKS], tl.float32), tl.zeros([BLOCKS], tl.int32)
+    for at in range(0, tl.cdiv(size, BLOCK), BLOCKS):
+        block = at + tl.arange(0, BLOCKS)
+        ids = block[:, None] * BLOCK + within[None, :]
+        weight = tl.sum(_weights(scores, ids, size, best, temperature, least, floor), 1)
+        speed = weight / _exponential(key, attempt, BLOCK + block)
+        lead, leader = tl.maximum(speed, lead), tl.where(speed > lead, block, leader)
+        mass += weight
+    first = BLOCK * tl.max(tl.where(lead == tl.max(lead, 0), leader, 0), 0)
+    weights = _weights(scores, first + within, size, best, temperature, least, floor)
+    return first + tl.argmax(weights / _exponential(key, attempt, within), 0), tl.sum(mass, 0)
+
+
+@triton.jit
+def _weights(
+    scores: tl.tensor,
+    ids: tl.tensor,
+    size: int,
+    best: float,
+    temperature: float,
+    least: float,
+    floor: float,
+) -> tl.tensor:
+    found = tl.load(scores + ids, ids < size, -float("inf")).to(tl.float32)
+    return tl.where((found >= least) & (found > floor), tl.exp((found - best) / temperature), 0.0)
+
+
+@triton.jit
+def _exponential(key: tl.tensor, attempt: tl.tensor, place: tl.tensor) -> tl.tensor:
+    word = key + ((attempt.to(tl.uint64) << 32) + place.to(tl.uint64) + 1) * 0x9E3779B97F4A7C15
+    word = (word ^ (word >> 30)) * 0xBF58476D1CE4E5B9
+    word = (word ^ (word >> 27)) * 0x94D049BB133111EB
+    bits = (word ^ (word >> 31)) >> 12
+    return (-tl.log((bits.to(tl.float64) + 0.5) * 2.0**-52)).to(tl.float32)

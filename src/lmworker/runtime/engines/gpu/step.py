@@ -1,0 +1,44 @@
+"""One forward pass's attention, layer by layer, on the Triton kernels."""
+
+from torch import Tensor
+
+from lmworker.runtime.engines.batched.attention import Pool
+from lmworker.runtime.engines.gpu.batch import Batch
+from lmworker.runtime.engines.gpu.kernels.attention import Partials, attend
+
+
+class TritonStep:
+    """Takes the place of `PackedStep`. It never reads a tensor, so a graph can hold it."""
+
+    def __init__(self, batch: Batch, pool: Pool) -> None:
+        self.batch, self._pool, self._layers_run = batch, pool, 0
+        self._partials: dict[tuple[int, int], Partials] = {}
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        """The next layer's attention. Tensors are [tokens, heads, width]."""
+        keys, values = self.next_layer(key, value)
+        keys[self.batch.slots], values[self.batch.slots] = key, value
+        return self.read(query.contiguous(), keys, values, scale, window)
+
+    def next_layer(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The next layer's part of the pool, for keys and values of these shapes."""
+        self._layers_run += 1
+        return self._pool.layer(self._layers_run - 1, key, value)
+
+    def read(
+        self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        """Attention over a layer that holds this step's keys and values already."""
+        batch, (tokens, heads, width) = self.batch, query.shape
+        output = query.new_empty(tokens, heads, values.shape[2])
+        scale = width**-0.5 if scale is None else scale
+        if batch.narrow_tokens:
+            if (kind := (heads, values.shape[2])) not in self._partials:
+                self._partials[kind] = Partials.new(batch.narrow_tokens, query, values)
+            partials = self._partials[kind]
+            attend(output, query, keys, values, batch.narrow, batch.pages, scale, window, partials)
+        if len(batch.wide):
+            attend(output, query, keys, values, batch.wide, batch.pages, scale, window, None)
+        return output
