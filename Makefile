@@ -1,6 +1,8 @@
 PYTHON ?= python3
 PROMPT ?= Explain in two sentences what a job queue is for.
 PROMPTS ?= ../shared/data/mt-bench/question.jsonl
+GPU_PYTHON ?= 3.12
+GPU_TESTS := tests/gpu --confcutdir tests/gpu
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e
 
@@ -8,7 +10,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints
 override PROMPT := $(value PROMPT)
 export PROMPT
 
-.PHONY: run test lint chaos soak bench
+.PHONY: run test lint chaos soak bench gpu-check gpu gpu-wheels
 
 run: .venv/.worker
 	@$(BIN)/lmworker run $(ARGS) -- "$$PROMPT"
@@ -30,6 +32,23 @@ soak: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks --prompts "$(PROMPTS)" $(ARGS)
+
+gpu-check: .venv/.dev
+	$(BIN)/pytest $(GPU_TESTS) $(ARGS)
+
+# This takes the machine's own Python, with its CUDA build of torch, and any carried wheels.
+gpu: export PYTHONPATH := src:build/gpu-packages
+gpu:
+	@if [ -d build/gpu-wheels ]; then $(PYTHON) -m pip install --quiet --no-index --no-deps \
+		--upgrade --target build/gpu-packages build/gpu-wheels/*.whl; fi
+	$(PYTHON) -m pytest $(GPU_TESTS) -m "not without_gpu"; tests=$$?; \
+		$(PYTHON) -m benchmarks.gpu $(ARGS) && exit $$tests
+
+gpu-wheels:
+	rm -rf build/gpu-wheels
+	$(PYTHON) -m pip download --quiet --only-binary :all: --python-version $(GPU_PYTHON) \
+		--platform manylinux2014_x86_64 --platform manylinux_2_31_x86_64 \
+		--dest build/gpu-wheels -r tests/gpu/wheels.txt
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

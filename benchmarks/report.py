@@ -16,13 +16,13 @@ def markdown(results):
     for name, rows in results["races"].items():
         head = ["jobs", "load", "contender", "output tokens/s", "lmworker's ratio to it"]
         head += [*list(_COLUMNS.values())[1:], "tokens a delivery"]
-        parts += [f"### {name}", _table(head, [_race_row(row, rows) for row in rows])]
+        parts += [f"### {name}", table(head, [_race_row(row, rows) for row in rows])]
     for name, figures in results["figures"].items():
-        rows = [[what, _spread(values)] for what, values in figures.items()]
-        parts += [f"### {name}", _table(["what", "result"], rows)]
+        rows = [[what, spread(values)] for what, values in figures.items()]
+        parts += [f"### {name}", table(["what", "result"], rows)]
     if processes := results["processes"]:
         rows = [[*names, _number(seconds), _number(mib)] for *names, seconds, mib in processes]
-        parts += ["### processes", _table(["model", "contender", "start-up, s", "peak MiB"], rows)]
+        parts += ["### processes", table(["model", "contender", "start-up, s", "peak MiB"], rows)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -32,8 +32,8 @@ def _race_row(row, rows):
     ratios = [a / b for a, b in zip(_values(ours, "tokens_per_s"), speeds, strict=True)]
     others = [*list(_COLUMNS)[1:], "tokens_per_delivery"]
     return [
-        *(row["jobs"], row["load"], row["contender"], _spread(speeds)),
-        "" if ours is row else _spread(ratios),
+        *(row["jobs"], row["load"], row["contender"], spread(speeds)),
+        "" if ours is row else spread(ratios),
         *(_number(statistics.median(_values(row, name))) for name in others),
     ]
 
@@ -49,7 +49,7 @@ def _values(row, name):
     return [figures[name] for figures in row["rounds"]]
 
 
-def _spread(values):
+def spread(values):
     middle = _number(statistics.median(values))
     return f"{middle} ({_number(min(values))}-{_number(max(values))})" if values[1:] else middle
 
@@ -58,7 +58,7 @@ def _number(value):
     return f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:#.3g}"
 
 
-def _table(head, rows):
+def table(head, rows):
     return "\n".join(
         f"| {' | '.join(map(str, row))} |" for row in [head, ["---"] * len(head), *rows]
     )

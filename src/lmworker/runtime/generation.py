@@ -24,7 +24,8 @@ class Generation:
     """The engine adds tokens, the journal takes news, and any thread may end it.
 
     Its state is a function of the plan and the tokens alone, which is why `replay` can
-    rebuild it on another worker.
+    rebuild it on another worker. Tokens become text as the news is taken, off the engine's
+    thread, unless a stop string could end the answer.
     """
 
     def __init__(self, plan: Plan, renderer: Renderer) -> None:
@@ -39,12 +40,14 @@ class Generation:
         self._decoder = Decoder(renderer.decode, shown)
         self._stops = StopFilter(plan.stop)
         self._text, self._taken = plan.primer, 0
+        self._read, self._flushed = 0, False
         self._lock = threading.RLock()
 
     def replay(self, token_ids: Sequence[int], text: str) -> None:
         """Catch up with what another worker published."""
         for token in token_ids:
             self.add(token)
+        self._catch_up()
         if not self._text.startswith(text):
             raise ModelChanged("this worker's tokenizer reads the published tokens as other text")
         self._text, self._taken = self._text[len(text) :], len(token_ids)
@@ -59,15 +62,10 @@ class Generation:
             if isinstance(token, Error):
                 self.end(token)
                 return
-            is_end = token in self.plan.end_ids
-            if not is_end and token not in self._hidden:
-                try:
-                    self._text += self._stops.add(self._decoder.add(token))
-                except Exception as error:
-                    self.end(EngineError(f"token {token} cannot be decoded: {error}"))
-                    return
             self.token_ids.append(token)
-            if is_end or self._stops.matched:
+            if self.plan.stop:
+                self._catch_up()
+            if token in self.plan.end_ids or self._stops.matched:
                 self.end("stop")
             elif len(self.token_ids) >= self.plan.max_tokens:
                 self.end("length")
@@ -75,11 +73,8 @@ class Generation:
     def end(self, cause: FinishReason | Error) -> None:
         """Finish with the text that is held back. The first cause stands."""
         with self._lock:
-            if self.cause is not None:
-                return
-            self.over, self.cause = True, cause
-            if not isinstance(cause, Error):
-                self._text += self._stops.add(self._decoder.flush()) + self._stops.flush()
+            if self.cause is None:
+                self.over, self.cause = True, cause
 
     def halt(self) -> None:
         """Stop without finishing. Held text stays held, for the next worker to rebuild."""
@@ -89,6 +84,20 @@ class Generation:
     def take(self) -> News:
         """The news since the last call."""
         with self._lock:
+            self._catch_up()
             news = News(self._text, self.token_ids[self._taken :], self.cause)
             self._text, self._taken = "", len(self.token_ids)
             return news
+
+    def _catch_up(self) -> None:
+        try:
+            for token in self.token_ids[self._read :]:
+                if token not in self.plan.end_ids and token not in self._hidden:
+                    self._text += self._stops.add(self._decoder.add(token))
+                self._read += 1
+            if isinstance(self.cause, str) and not self._flushed:
+                self._flushed = True
+                self._text += self._stops.add(self._decoder.flush()) + self._stops.flush()
+        except Exception as error:
+            del self.token_ids[self._read :]
+            self.over, self.cause = True, EngineError(f"the answer cannot be decoded: {error}")

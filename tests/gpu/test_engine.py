@@ -1,0 +1,167 @@
+"""The whole GPU path, against transformers on the CPU."""
+
+import random
+import warnings
+
+import pytest
+import torch
+
+from lmworker import ConfigError
+from lmworker.runtime.engines import sizing
+from lmworker.runtime.engines.batched.sequence import Sequence, Span
+from lmworker.runtime.engines.gpu import checks, forward, graphs, sampler, step
+from lmworker.runtime.engines.gpu.kernels import attention
+from lmworker.runtime.engines.sampler import sample as plain_sample
+from tests.support.models import NATIVE, Served, stock_greedy
+
+FAST = ("triton_attention", "fused_layers", "cuda_graphs", "fast_sampling")
+IDS = random.Random(0).choices(range(3, 300), k=60)
+on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.fixture
+def serve(tiny, device, monkeypatch):
+    if device.type == "cpu":  # the interpreter is slow, and test_kernels has the long contexts
+        monkeypatch.setattr(checks, "_RAGGED", [(17, 1)])
+        monkeypatch.setattr(graphs, "_MOST_TOKENS", 8)
+        monkeypatch.setattr(attention, "_MOST_SPLITS", 1)
+
+    def serve(name="llama", **settings):
+        chosen = {"device": str(device), "max_jobs": 4, "kv_cache_tokens": 80, **settings}
+        return Served(tiny(name), **chosen)
+
+    return serve
+
+
+def paths(served):
+    return {name for name in FAST if served.engine.features[name]}
+
+
+def job(prompt, count=6, **fields):
+    return {"prompt": prompt, "max_tokens": count, "ignore_eos": True, **fields}
+
+
+@pytest.mark.parametrize("name", [*NATIVE, "gemma3_text", "mixtral"])
+def test_greedy_ids_in_a_batch_in_chunks_and_across_preemption(serve, tiny, name):
+    prompts = [IDS[:45], IDS[3:4], IDS[5:19], IDS[:33]]
+    with serve(name, step_tokens=10) as served:
+        found = served.finish(*[served.start(**job(prompt)) for prompt in prompts])
+    assert found == [stock_greedy(tiny(name), prompt, 6) for prompt in prompts]
+    assert served.engine.scheduler.preemptions
+    # Whether a mixture of experts waits for the GPU, which no graph can, is up to transformers.
+    optional = {"cuda_graphs"} if name == "mixtral" else set()
+    assert paths(served) | optional == set(FAST) - (set() if name in NATIVE else {"fused_layers"})
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma3_text", "lfm2"])
+def test_the_plain_path_is_correct_too(serve, tiny, name):
+    with serve(name, native_kernels=False) as served:
+        assert served.answer(**job(IDS)).token_ids == stock_greedy(tiny(name), IDS, 6)
+    assert not paths(served)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_fast_path_passes_its_check_in_half_precision(serve, dtype):
+    with serve("qwen3", dtype=dtype) as served:
+        assert served.answer(**job(IDS[:9])).cause == "length"
+    assert paths(served) == set(FAST)
+
+
+def test_a_seed_gives_the_cpus_answer_with_a_drafter_too(serve, tiny):
+    request = job(IDS[:5] * 3, 10, temperature=0.8, top_p=0.9, seed=3, frequency_penalty=0.3)
+    with Served(tiny("llama"), native_kernels=False, speculation=False) as plain:
+        expected = plain.answer(**request).token_ids
+    with serve(drafter=tiny("llama"), cuda_graphs=False) as served:
+        served.engine.speculator.drafter.choose = lambda rooms, *_: (
+            [sequence for sequence, room in rooms.items() if room >= 3],
+            3,
+        )
+        assert served.answer(**request).token_ids == expected
+        assert served.engine.speculator.kept
+    assert paths(served) == set(FAST) - {"cuda_graphs"}
+
+
+def test_padding_and_what_an_earlier_step_left_change_nothing(serve):
+    with serve() as served:
+        runner = served.engine.runner
+    sequences = [Sequence([]) for _ in range(4)]
+    for page, sequence in enumerate(sequences):
+        sequence.pages = [page]
+    with torch.inference_mode():
+        for part in (part for layer in runner._pool.layers for part in layer):
+            part.fill_(torch.nan)
+    runner.run([Span(sequence, 0, IDS[at : at + 2], 2) for at, sequence in enumerate(sequences)])
+    spans = [Span(sequences[2], 2, IDS[:4], 3), Span(sequences[0], 2, [9], 1)]
+    replayed = runner.run(spans).clone()
+    torch.testing.assert_close(replayed, runner.run_unrecorded(spans), atol=1e-4, rtol=1e-4)
+    written = runner._pool.layers[-1][0].flatten(1).isfinite().all(1).view(-1, 16).sum(1)
+    assert written.tolist() == [3, 2, 6, 2, 0, 0, 1]  # the last page takes the padding
+
+
+@pytest.mark.parametrize(("ids", "pages"), [([300], [0]), ([-1], [0]), ([1], [6]), ([1] * 17, [0])])
+def test_an_index_out_of_range_never_reaches_the_device(serve, ids, pages):
+    with serve(cuda_graphs=False, speculation=False) as served:
+        sequence = Sequence(ids)
+        sequence.pages = pages
+        with pytest.raises(IndexError):
+            served.engine.runner.run([Span(sequence, 0, ids, 1)])
+
+
+def _refuse(*_):
+    raise RuntimeError("out of resources")
+
+
+@pytest.mark.parametrize(
+    ("place", "name", "fault", "lost"),
+    [
+        (step, "attend", _refuse, {"triton_attention", "fused_layers", "cuda_graphs"}),
+        (forward, "gate", lambda both: both.chunk(2, 1)[0], {"fused_layers"}),
+        (graphs, "Recorder", _refuse, {"cuda_graphs"}),
+        (graphs, "Recorder", "stale", {"cuda_graphs"}),
+        (sampler, "choose", lambda scores, *_: scores.argmax(1), {"fast_sampling"}),
+    ],
+)
+def test_a_path_that_fails_or_disagrees_is_turned_off(
+    serve, tiny, monkeypatch, caplog, place, name, fault, lost
+):
+    class Stale:
+        def record(self, step):
+            first = step()
+            return lambda: first
+
+    monkeypatch.setattr(place, name, Stale if fault == "stale" else fault)
+    with serve(speculation=False) as served:
+        assert served.answer(**job(IDS[:3])).token_ids == stock_greedy(tiny("llama"), IDS[:3], 6)
+    assert paths(served) == set(FAST) - lost
+    assert min(lost, key=FAST.index) + " is off" in caplog.text
+
+
+def test_the_trial_is_as_large_as_any_step_and_its_failure_names_the_settings(serve):
+    with serve(native_kernels=False) as served:
+        runner, steps = served.engine.runner, []
+    run, limits = (
+        runner.run,
+        sizing.Limits(capacity=3, context=50, step_tokens=30, stream_tokens=24),
+    )
+    runner.run = lambda spans: steps.append(spans) or run(spans)
+    sizing.trial_step(runner, plain_sample, limits)
+    assert [(len(s.ids), s.outputs) for s in steps[0]] == [(50, 0), (50, 0), (20, 0), *[(8, 8)] * 3]
+
+    def run_out(spans):
+        raise torch.OutOfMemoryError
+
+    runner.run = run_out
+    with pytest.raises(ConfigError, match="lower step_tokens or max_jobs"):
+        sizing.trial_step(runner, None, limits)
+
+
+@on_a_gpu
+def test_a_step_waits_for_the_device_once(serve):
+    with serve(speculation=False) as served, warnings.catch_warnings(record=True) as waits:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            served.answer(**job(IDS[:9], temperature=1, top_k=9, top_p=0.5, presence_penalty=1))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(wait.message) for wait in waits) == 6

@@ -1,0 +1,37 @@
+"""What needs a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+KERNELS = {"_attend", "_merge", "_add_and_norm", "_turn_and_store", "_gate", "_choose"}
+SHARED_MEMORY_OF_SMALLER_GPUS = 99 * 1024
+
+
+def output_of(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    options = {"env": environment, "cwd": Path(__file__).parents[2], "text": True, "check": True}
+    return subprocess.run([sys.executable, "-m", *arguments], stdout=-1, **options).stdout
+
+
+@pytest.mark.without_gpu
+@pytest.mark.parametrize("capability", ["80", "90"])
+def test_every_kernel_compiles_at_load_and_never_again(capability):
+    kernels = list(map(json.loads, output_of("tests.gpu.compile", capability).splitlines()))
+    of_llama = [kernel for kernel in kernels if kernel["model"] == "llama-8b"]
+    assert {kernel["kernel"] for kernel in of_llama if kernel["bytes"]} == KERNELS
+    assert all(kernel["tensor_cores"] for kernel in of_llama if kernel["kernel"] == "_attend")
+    assert {kernel["stage"] for kernel in kernels} == {"load"}
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY_OF_SMALLER_GPUS
+
+
+@pytest.mark.without_gpu
+def test_the_benchmark_runs_on_a_tiny_model():
+    report = output_of("benchmarks.gpu", "--shape", "tiny", "--jobs", "1", "3", "--tokens", "8")
+    rows = [line.split(" | ") for line in report.splitlines() if line[:4] in ("| 1 ", "| 3 ")]
+    assert len(rows) == 2
+    assert all(float(cell.split()[0].replace(",", "")) > 0 for row in rows for cell in row[1:4])
