@@ -34,7 +34,7 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks --prompts "$(PROMPTS)" $(ARGS)
 
 gpu-check: .venv/.dev
-	$(BIN)/pytest $(GPU_TESTS) $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(GPU_TESTS) -n 2 --dist worksteal $(ARGS)
 
 # This takes the machine's own Python, with its CUDA build of torch, and any carried wheels.
 gpu: export PYTHONPATH := src:build/gpu-packages

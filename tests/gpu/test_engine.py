@@ -1,5 +1,6 @@
 """The whole GPU path, against transformers on the CPU."""
 
+import functools
 import random
 import warnings
 
@@ -20,6 +21,13 @@ on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no
 
 
 @pytest.fixture
+def tiny(tiny, device):
+    """The interpreter takes milliseconds for each head, and test_kernels has many."""
+    narrow = {"num_attention_heads": 2, "num_key_value_heads": 1} if device.type == "cpu" else {}
+    return functools.partial(tiny, **narrow)
+
+
+@pytest.fixture
 def serve(tiny, device, monkeypatch):
     if device.type == "cpu":  # the interpreter is slow, and test_kernels has the long contexts
         monkeypatch.setattr(checks, "_RAGGED", [(17, 1)])
@@ -27,8 +35,8 @@ def serve(tiny, device, monkeypatch):
         monkeypatch.setattr(attention, "_MOST_SPLITS", 1)
 
     def serve(name="llama", **settings):
-        chosen = {"device": str(device), "max_jobs": 4, "kv_cache_tokens": 80, **settings}
-        return Served(tiny(name), **chosen)
+        chosen = {"device": str(device), "max_jobs": 4, "kv_cache_tokens": 80}
+        return Served(tiny(name), **{**chosen, "speculation": device.type != "cpu", **settings})
 
     return serve
 
@@ -41,7 +49,7 @@ def job(prompt, count=6, **fields):
     return {"prompt": prompt, "max_tokens": count, "ignore_eos": True, **fields}
 
 
-@pytest.mark.parametrize("name", [*NATIVE, "gemma3_text", "mixtral"])
+@pytest.mark.parametrize("name", ["llama3", "qwen3", "mistral", "gemma3_text", "mixtral"])
 def test_greedy_ids_in_a_batch_in_chunks_and_across_preemption(serve, tiny, name):
     prompts = [IDS[:45], IDS[3:4], IDS[5:19], IDS[:33]]
     with serve(name, step_tokens=10) as served:
@@ -62,7 +70,7 @@ def test_the_plain_path_is_correct_too(serve, tiny, name):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_fast_path_passes_its_check_in_half_precision(serve, dtype):
-    with serve("qwen3", dtype=dtype) as served:
+    with serve("qwen3", dtype=dtype, max_jobs=2) as served:
         assert served.answer(**job(IDS[:9])).cause == "length"
     assert paths(served) == set(FAST)
 
@@ -71,7 +79,7 @@ def test_a_seed_gives_the_cpus_answer_with_a_drafter_too(serve, tiny):
     request = job(IDS[:5] * 3, 10, temperature=0.8, top_p=0.9, seed=3, frequency_penalty=0.3)
     with Served(tiny("llama"), native_kernels=False, speculation=False) as plain:
         expected = plain.answer(**request).token_ids
-    with serve(drafter=tiny("llama"), cuda_graphs=False) as served:
+    with serve(drafter=tiny("llama"), speculation=True, cuda_graphs=False) as served:
         served.engine.speculator.drafter.choose = lambda rooms, *_: (
             [sequence for sequence, room in rooms.items() if room >= 3],
             3,
@@ -82,7 +90,7 @@ def test_a_seed_gives_the_cpus_answer_with_a_drafter_too(serve, tiny):
 
 
 def test_padding_and_what_an_earlier_step_left_change_nothing(serve):
-    with serve() as served:
+    with serve(max_jobs=8) as served:
         runner = served.engine.runner
     sequences = [Sequence([]) for _ in range(4)]
     for page, sequence in enumerate(sequences):
@@ -98,13 +106,13 @@ def test_padding_and_what_an_earlier_step_left_change_nothing(serve):
     assert written.tolist() == [3, 2, 6, 2, 0, 0, 1]  # the last page takes the padding
 
 
-@pytest.mark.parametrize(("ids", "pages"), [([300], [0]), ([-1], [0]), ([1], [6]), ([1] * 17, [0])])
-def test_an_index_out_of_range_never_reaches_the_device(serve, ids, pages):
-    with serve(cuda_graphs=False, speculation=False) as served:
-        sequence = Sequence(ids)
-        sequence.pages = pages
-        with pytest.raises(IndexError):
-            served.engine.runner.run([Span(sequence, 0, ids, 1)])
+def test_an_index_out_of_range_never_reaches_the_device(serve):
+    with serve(cuda_graphs=False) as served:
+        for ids, pages in [([300], [0]), ([-1], [0]), ([1], [6]), ([1] * 17, [0])]:
+            sequence = Sequence(ids)
+            sequence.pages = pages
+            with pytest.raises(IndexError):
+                served.engine.runner.run([Span(sequence, 0, ids, 1)])
 
 
 def _refuse(*_):
@@ -130,7 +138,7 @@ def test_a_path_that_fails_or_disagrees_is_turned_off(
             return lambda: first
 
     monkeypatch.setattr(place, name, Stale if fault == "stale" else fault)
-    with serve(speculation=False) as served:
+    with serve(max_jobs=2) as served:
         assert served.answer(**job(IDS[:3])).token_ids == stock_greedy(tiny("llama"), IDS[:3], 6)
     assert paths(served) == set(FAST) - lost
     assert min(lost, key=FAST.index) + " is off" in caplog.text
@@ -138,11 +146,8 @@ def test_a_path_that_fails_or_disagrees_is_turned_off(
 
 def test_the_trial_is_as_large_as_any_step_and_its_failure_names_the_settings(serve):
     with serve(native_kernels=False) as served:
-        runner, steps = served.engine.runner, []
-    run, limits = (
-        runner.run,
-        sizing.Limits(capacity=3, context=50, step_tokens=30, stream_tokens=24),
-    )
+        runner, run, steps = served.engine.runner, served.engine.runner.run, []
+    limits = sizing.Limits(capacity=3, context=50, step_tokens=30, stream_tokens=24)
     runner.run = lambda spans: steps.append(spans) or run(spans)
     sizing.trial_step(runner, plain_sample, limits)
     assert [(len(s.ids), s.outputs) for s in steps[0]] == [(50, 0), (50, 0), (20, 0), *[(8, 8)] * 3]
