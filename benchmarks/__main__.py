@@ -52,7 +52,7 @@ def run_races(model, options, tokenizer, results):
             if raced == model and name in options.only and chosen:
                 rows = race(chosen, contender_for, options.texts, tokenizer, options.rounds)
                 results["races"][name] = rows
-                report.plot(rows, f"{name}: {model}, bfloat16", options.out / f"{name}.png")
+                report.plot(rows, f"{name}: {model}", options.out / f"{name}.png")
                 save(results, options.out)
         for name, contender in started.items():
             facts = contender.startup_seconds, contender.peak_mib()

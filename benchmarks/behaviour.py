@@ -14,6 +14,13 @@ from benchmarks.races import LARGER, SMALL
 from lmworker import AsyncClient
 
 GREEDY = {"temperature": 0, "max_tokens": TOKENS}
+_FIELDS = {
+    f"field_{n}": {"type": "string", "pattern": f"^[a-z]{{{n % 50}}}-{n}$"} for n in range(2000)
+}
+LARGE = {
+    "json_schema": {"type": "object", "properties": _FIELDS, "required": list(_FIELDS)},
+    "ignore_eos": False,
+}
 
 
 def behaviour(texts, tokenizer, rounds):
@@ -25,7 +32,8 @@ def behaviour(texts, tokenizer, rounds):
         queue.run(prompts[:16], GREEDY, 16)
         found = [
             second_turn(queue, long, prompts[0][-20:])
-            | asyncio.run(disturbance(queue, prompts[:4], long[::-1]))
+            | asyncio.run(disturbance(queue, prompts[:4], "2,000 tokens are read", long[::-1]))
+            | asyncio.run(disturbance(queue, prompts[:4], "a schema compiles", long[:9], **LARGE))
             | asyncio.run(tokenize_under_load(queue, prompts, texts))
             for long in longs
         ]
@@ -48,16 +56,19 @@ def second_turn(queue, long, question):
     }
 
 
-async def disturbance(queue, prompts, long):
+async def disturbance(queue, prompts, what, prompt, **fields):
     streams = asyncio.create_task(queue.race(prompts, {**GREEDY, "max_tokens": 300}, len(prompts)))
     await asyncio.sleep(1)
-    [[sent, [[read, _]]]] = await queue.race([long], {**GREEDY, "max_tokens": 1}, 1)
+    [[sent, [[read, _]]]] = await queue.race([prompt], {**GREEDY, "max_tokens": 1, **fields}, 1)
     times = [np.array([at for at, _ in deliveries]) for _, deliveries in await streams]
     before = np.concatenate([np.diff(each[each < sent]) for each in times])
-    during = np.concatenate([np.diff(each[(each > sent) & (each < read)]) for each in times])
+    during = np.concatenate(
+        [np.diff(each)[(each[1:] > sent) & (each[:-1] < read)] for each in times]
+    )
     return {
         "usual gap of 4 streams, ms": float(np.median(before)) * 1000,
-        "their longest gap as a 2,000-token prompt is read, ms": float(during.max()) * 1000,
+        f"their longest gap as {what}, ms": float(during.max()) * 1000,
+        f"which takes ({what}), ms": (read - sent) * 1000,
     }
 
 

@@ -121,7 +121,7 @@ class Queue(Contender):
 
     async def race(self, prompts, sampling, jobs):
         async def ask(prompt):
-            job = await client.generate(prompt=prompt, ignore_eos=True, **sampling)
+            job = await client.generate(prompt=prompt, **{"ignore_eos": True, **sampling})
             try:
                 async for event in job.events(timeout=600):
                     yield getattr(event, "token_ids", None)
@@ -136,12 +136,12 @@ class Queue(Contender):
 class Vllm(Contender):
     """vLLM's server. The client is a bare socket, so that it takes little from the server."""
 
-    def start(self, home, lookup=False):
+    def start(self, home, lookup=False, dtype="bfloat16"):
         folder = peers.vllm(home)
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._address = free.getsockname()
         command = [
-            *(folder / "bin/vllm", "serve", self.model, "--dtype", "bfloat16"),
+            *(folder / "bin/vllm", "serve", self.model, "--dtype", dtype),
             *("--host", "127.0.0.1", "--port", str(self._address[1])),
             *("--max-model-len", str(CONTEXT), "--no-enable-prefix-caching"),
         ]
@@ -215,9 +215,11 @@ CONTENDERS = {
     ),
     "lmworker+torch": (Queue, {"native_kernels": False}),
     "lmworker+int8": (Queue, {"quantization": "int8"}),
+    "lmworker float32": (Queue, {"dtype": "float32"}),
     "bare engine": (Bare, {}),
     "vLLM": (Vllm, {}),
     "vLLM+lookup": (Vllm, {"lookup": True}),
+    "vLLM float32": (Vllm, {"dtype": "float32"}),
     "llama.cpp": (LlamaCpp, {}),
     "llama.cpp+lookup": (LlamaCpp, {"lookup": True}),
     "generate()": (Plain, {}),

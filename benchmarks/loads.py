@@ -9,6 +9,17 @@ from lmworker.settings import read_text
 TOKENS = 128
 LONG_PROMPT = 2000
 _SAMPLED = {"temperature": 0.8, "top_p": 0.95}
+_RECORD = {
+    "type": "object",
+    "properties": {
+        "title": {"type": "string"},
+        "year": {"type": "integer"},
+        "note": {"type": "string"},
+    },
+    "required": ["title", "year", "note"],
+}
+RECORDS = {"type": "array", "items": _RECORD, "minItems": 20}
+"""A schema that no answer of TOKENS tokens can finish."""
 
 
 class Load(NamedTuple):
@@ -29,6 +40,7 @@ LOADS = {
     "penalised": Load(
         {**_SAMPLED, "repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.2}
     ),
+    "constrained": Load({"temperature": 0, "json_schema": RECORDS, "ignore_eos": False}),
     "long": Load({"temperature": 0}, is_long=True),
 }
 

@@ -37,10 +37,15 @@ RACES = {
         SMALL,
         cells(_LOOKUP, "greedy", (1, 16)) + cells(["lmworker", _LOOKUP[0]], "sampled", (1, 16)),
     ),
+    "float32": (SMALL, cells(["lmworker float32", "vLLM float32"], "greedy", (16,))),
     "queue": (SMALL, cells(["bare engine", "lmworker"], "greedy", (1, 16))),
     "sampling": (
         SMALL,
-        [Cell("lmworker", load, jobs) for jobs in (1, 16) for load in ("greedy", "penalised")],
+        [
+            Cell("lmworker", load, jobs)
+            for jobs in (1, 16)
+            for load in ("greedy", "penalised", "constrained")
+        ],
     ),
     "larger": (LARGER, cells(_MAIN, "greedy", (1, 16))),
     "drafter": (

@@ -4,7 +4,6 @@ import gc
 import time
 
 from benchmarks.children.protocol import serve
-from lmworker.runtime.generation import Generation
 from lmworker.runtime.loading import load
 from lmworker.settings import Settings
 
@@ -25,7 +24,7 @@ def run(prompts, sampling, jobs):
         while waiting and len(running) < jobs:
             traces.append([time.perf_counter(), []])
             plan = runtime.plan({"prompt": waiting.pop(), "ignore_eos": True, **sampling})
-            running[generation := Generation(plan, runtime.renderer)] = traces[-1][1]
+            running[generation := runtime.generation(plan)] = traces[-1][1]
             engine.submit(generation)
         engine.stopped = not running
 

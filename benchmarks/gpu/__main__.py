@@ -11,7 +11,8 @@ from benchmarks.report import spread, table
 
 _TARGETS = {("limit", 1): 0.7, ("generate_batch", 64): 1.5}
 """On an H100, as lmworker's ratio to each."""
-_SECONDS_EACH = 180
+_SECONDS_EACH = 140
+_FAST_PATHS = {"triton_attention", "fused_layers", "cuda_graphs", "fast_sampling"}
 
 
 def positive(text):
@@ -37,7 +38,9 @@ def run(contender, options, figures):
 
 
 def row(jobs, figures):
-    ours, *others = (figures.get((name, jobs)) for name in ("lmworker", "generate_batch", "limit"))
+    peers = [figures.get((name, jobs)) for name in ("generate_batch", "generate_batch with graphs")]
+    best_peer = max(filter(None, peers), key=statistics.median, default=None)
+    ours, others = figures.get(("lmworker", jobs)), [best_peer, figures.get(("limit", jobs))]
     cells = [jobs, *(spread(values) if values else "none" for values in (ours, *others))]
     for name, values in zip(("generate_batch", "limit"), others, strict=True):
         target = f" (target {_TARGETS[name, jobs]})" if (name, jobs) in _TARGETS else ""
@@ -58,10 +61,15 @@ def main():
     ended = [
         run(each, options, figures) for each in (contenders.lmworker, contenders.generate_batch)
     ]
+    features = figures.get("features", [()])[0]
+    if contenders.DEVICE.type == "cuda":
+        run(contenders.generate_batch_with_graphs, options, figures)
+        ended.append(_FAST_PATHS.issubset(features))
     print(f"Output tokens/s of {options.shape} in bfloat16, with random weights:", end=" ")
     print(f"{PROMPT_TOKENS} tokens in and {options.tokens} out, greedy.")
     print("Device:", *figures.get("device", ()))
-    print("On:", ", ".join(figures.get("features", [()])[0]), end="\n\n")
+    print("lmworker has on:", ", ".join(features))
+    print("generate_batch's attention:", *set(figures.get("attention", ())), end="\n\n")
     head = ["jobs", "lmworker", "generate_batch", "bandwidth limit"]
     head += ["to generate_batch", "to the limit"]
     print(table(head, [row(jobs, figures) for jobs in options.jobs]))

@@ -10,7 +10,7 @@ from benchmarks.gpu.models import DEVICE, PROMPT_TOKENS, bytes_read, prompts, ra
 from lmworker.plan import Plan, Sampling
 from lmworker.runtime.engines.choice import build_engine
 from lmworker.runtime.generation import Generation
-from lmworker.runtime.renderers.ids import IdsRenderer
+from lmworker.runtime.renderers.none import NoRenderer
 from lmworker.settings import Settings
 
 _WRITE_SECONDS = 0.03
@@ -33,7 +33,7 @@ def lmworker(options, send):
     def turn(inputs):
         plan = {"model": options.shape, "sampling": Sampling(temperature=0)}
         plans = [Plan(**plan, prompt_ids=ids, max_tokens=options.tokens) for ids in inputs]
-        running[:] = [Generation(each, IdsRenderer()) for each in plans]
+        running[:] = [Generation(each, NoRenderer()) for each in plans]
         ended.clear()
         began = time.perf_counter()
         for generation in running:
@@ -51,7 +51,12 @@ def lmworker(options, send):
     thread.join()
 
 
-def generate_batch(options, send):
+def generate_batch_with_graphs(options, send):
+    """Without flash attention it records no graphs, unless it is told to."""
+    generate_batch(options, send, "generate_batch with graphs", use_cuda_graph=True)
+
+
+def generate_batch(options, send, name="generate_batch", **choices):
     model = random_model(options.shape)
     config = transformers.GenerationConfig(
         max_new_tokens=options.tokens, do_sample=False, eos_token_id=-1, pad_token_id=0
@@ -60,14 +65,15 @@ def generate_batch(options, send):
     sizes = {} if DEVICE.type == "cuda" else {"num_blocks": 64, "max_batch_tokens": 512}
 
     def turn(inputs):
-        batching = transformers.ContinuousBatchingConfig(**sizes)
+        batching = transformers.ContinuousBatchingConfig(**sizes, **choices)
         outputs = model.generate_batch(inputs, config, batching, persistent_manager=True).values()
         # From the first request's start, which leaves out what it sets up for each call.
         began, ended = zip(*(output.lifespan for output in outputs), strict=True)
         return [output.generated_tokens for output in outputs], max(ended) - min(began)
 
     for jobs in options.jobs:
-        _rounds("generate_batch", turn, model, jobs, options, send)
+        _rounds(name, turn, model, jobs, options, send)
+        send(("attention", model.config._attn_implementation))
         model.destroy_cached_continuous_batching_manager()  # it was sized for these jobs
 
 
@@ -93,7 +99,11 @@ def _limits(model, options, send):
         return 2 * copies * source.nbytes / (time.perf_counter() - began)
 
     bandwidth = max(bytes_a_second() for _ in range(3))
-    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "the CPU, as there is no GPU"
-    send(("device", f"{name}; a copy there moves {bandwidth / 1e9:,.0f} GB/s"))
+    name = f"the CPU, as there is no GPU; a copy moves {bandwidth / 1e9:,.0f} GB/s"
+    if DEVICE.type == "cuda":
+        gpu, copied = torch.cuda.get_device_properties(DEVICE), bandwidth
+        bandwidth = 2 * gpu.memory_clock_rate * 1000 * gpu.memory_bus_width / 8
+        name = f"{gpu.name}, rated at {bandwidth / 1e9:,.0f} GB/s; a copy moves {copied / 1e9:,.0f}"
+    send(("device", name))
     for jobs in options.jobs:
         send((("limit", jobs), jobs * bandwidth / bytes_read(model, jobs, options.tokens)))

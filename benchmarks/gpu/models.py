@@ -45,7 +45,12 @@ def random_model(shape):
     config = transformers.AutoConfig.for_model(**SHAPES[shape])
     with DEVICE:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    return model.eval().requires_grad_(False)
+    model.eval().requires_grad_(False)
+    # At full size, random layers amplify rounding until the checks at load could fail.
+    for layer in model.model.layers:
+        for output in (layer.self_attn.o_proj, layer.mlp.down_proj):
+            output.weight /= (2 * config.num_hidden_layers) ** 0.5
+    return model
 
 
 def prompts(model, jobs, round_):

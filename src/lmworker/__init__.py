@@ -28,12 +28,15 @@ from lmworker.results import (
     RenderResult,
     Timings,
     TokenizeResult,
+    TokenLogprobs,
+    ToolCall,
 )
 
 __all__ = [
     "AsyncClient", "AsyncJob", "Capabilities", "ChunkEvent", "Client", "ConfigError", "Conflict",
     "ContextLength", "DetokenizeResult", "DoneEvent", "EngineError", "Error", "ErrorEvent", "Event",
     "Expired", "GenerateResult", "InvalidRequest", "Job", "Message", "ModelChanged", "NotFound",
-    "QueueFull", "RenderResult", "ResumeEvent", "StartEvent", "Timings", "TokenizeResult",
-    "TooLarge", "Unavailable", "Unsupported", "WaitTimeout", "WorkerLost",
+    "QueueFull", "RenderResult", "ResumeEvent", "StartEvent", "Timings", "TokenLogprobs",
+    "TokenizeResult", "TooLarge", "ToolCall", "Unavailable", "Unsupported", "WaitTimeout",
+    "WorkerLost",
 ]  # fmt: skip

@@ -4,7 +4,7 @@ import json
 from typing import Literal
 
 from lmworker.errors import Error
-from lmworker.results import FinishReason, Reply, Timings
+from lmworker.results import FinishReason, Reply, Timings, TokenLogprobs, ToolCall, WhereItApplies
 
 
 class _Event(Reply):
@@ -29,6 +29,9 @@ class ChunkEvent(_Event):
     type: Literal["chunk"] = "chunk"
     text: str
     token_ids: list[int]
+    reasoning: WhereItApplies[str] = None
+    tool_calls: WhereItApplies[list[ToolCall]] = None
+    logprobs: WhereItApplies[list[TokenLogprobs]] = None
 
 
 class ResumeEvent(_Event):

@@ -26,6 +26,35 @@ class Sampling(BaseModel):
     logit_bias: dict[int, float] = {}
 
 
+class ReplyShape(BaseModel):
+    """What an answer to a conversation may hold beside text."""
+
+    model_config = ConfigDict(frozen=True)
+
+    thinking: tuple[str, str] | None = None
+    """The markers around any reasoning."""
+    is_thinking: bool = False
+    """The prompt has opened the reasoning already."""
+    is_harmony: bool = False
+    is_primed: bool = False
+    calls: str | None = None
+    """The name of the calls' format."""
+    calls_follow_text: bool = True
+    tools: dict[str, list[str]] = {}
+    """Those that may be called, each with the parameters that are plain strings."""
+    tokens: dict[str, int] = {}
+    """The markers, or parts of them, that are tokens of their own."""
+
+
+class Grammar(BaseModel):
+    """What an answer is held to, in llguidance's form, and the field that asked for it."""
+
+    model_config = ConfigDict(frozen=True)
+
+    field: str
+    source: str
+
+
 class Plan(BaseModel):
     """Everything that shapes an answer."""
 
@@ -41,3 +70,6 @@ class Plan(BaseModel):
     skip_special_tokens: bool = True
     cache_salt: str = ""
     metadata: Any = None
+    reply: ReplyShape | None = None
+    grammar: Grammar | None = None
+    logprobs: int | None = None

@@ -6,6 +6,7 @@ from pydantic import ConfigDict, Discriminator, Field, Tag, with_config
 from typing_extensions import TypedDict
 
 JOB_ID = r"[A-Za-z0-9._-]{1,128}"
+CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 
 _strict = with_config(ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True))
 
@@ -37,8 +38,10 @@ class Message(TypedDict, total=False):
     role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
     content: Annotated[_Text | Annotated[list[Part], Tag("<list>")], _by_shape] | None
     name: str | None
-    tool_calls: list[dict[str, Any]] | None
+    tool_calls: list[Any] | None
     tool_call_id: str | None
+    reasoning: str | None
+    reasoning_content: str | None
 
 
 @_strict
@@ -49,8 +52,11 @@ class ChatFields(TypedDict, total=False):
     primer: str
     """The start of the answer, which the model continues."""
     tools: list[dict[str, Any]]
-    reasoning_effort: str
+    """The functions that the model may call, in OpenAI's shape."""
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+    """How much a reasoning model thinks: none, minimal, low, medium, high, xhigh or max."""
     template_kwargs: dict[str, Any]
+    """Variables for the chat template."""
 
 
 @_strict
@@ -104,17 +110,27 @@ class GenerateFields(ChatFields, SamplingFields, total=False):
     """Seconds to keep the events and the result after the job ends."""
     metadata: Any
     """Any JSON, echoed in the result."""
-    logprobs: Annotated[int, Field(ge=0)]
+    logprobs: Annotated[int, Field(ge=0, le=20)]
+    """Report each token's log-probability, with this many alternatives."""
     json_schema: dict[str, Any]
+    """Hold the answer to this JSON schema."""
     regex: str
-    choices: list[str]
+    """Hold the whole answer to this regular expression."""
+    choices: Annotated[list[str], Field(min_length=1)]
+    """Hold the answer to one of these texts."""
     grammar: str
-    tool_choice: str | dict[str, Any]
+    """Hold the answer to this Lark grammar."""
+    tool_choice: Annotated[
+        _Text | Annotated[dict[str, Any], Tag("<object>")],
+        Discriminator(lambda value: "<object>" if isinstance(value, dict) else "<text>"),
+    ]
+    """auto, none, required, or the name of a tool that must be called."""
     images: list[str]
     max_image_size: Annotated[int, Field(ge=1)]
     cache: str
     cache_trim_tokens: Annotated[int, Field(ge=0)]
     cache_salt: str
+    """Jobs with different salts share no cached prefix."""
 
 
 @_strict

@@ -1,17 +1,50 @@
 """What each task returns. Fields from a later release are kept, not refused."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
+from typing_extensions import TypedDict
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "timeout"]
 JobStatus = Literal["queued", "running", "done", "cancelled", "failed"]
+_T = TypeVar("_T")
+WhereItApplies = Annotated[_T | None, Field(exclude_if=lambda value: value is None)]
+"""None in Python, and absent from JSON."""
 
 
 class Reply(BaseModel):
     """Anything that a worker sends back."""
 
     model_config = ConfigDict(extra="allow", frozen=True)
+
+
+class FunctionCall(TypedDict):
+    """A tool's name, and its arguments as a JSON object's text."""
+
+    name: str
+    arguments: str
+
+
+class ToolCall(TypedDict):
+    """A call in OpenAI's shape. It is a plain dict, so it can go back in a message as it is."""
+
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class Alternative(TypedDict):
+    """A token, and the natural logarithm of its probability."""
+
+    token_id: int
+    token: str
+    logprob: float
+
+
+class TokenLogprobs(Alternative):
+    """A token of the answer, and the likeliest ones in its place."""
+
+    top_logprobs: list[Alternative]
 
 
 class Timings(Reply):
@@ -38,6 +71,9 @@ class GenerateResult(Reply):
     model: str | None
     timings: Timings
     metadata: Any
+    reasoning: WhereItApplies[str] = None
+    tool_calls: WhereItApplies[list[ToolCall]] = None
+    logprobs: WhereItApplies[list[TokenLogprobs]] = None
 
 
 class RenderResult(Reply):
@@ -48,6 +84,8 @@ class RenderResult(Reply):
     token_ids: list[int]
     primer: str = ""
     """The start of the answer that the prompt ends with, for a chained `generate`."""
+    tools: WhereItApplies[list[dict[str, Any]]] = None
+    """The tools that the prompt offers, for the same."""
 
 
 class TokenizeResult(Reply):
@@ -64,9 +102,10 @@ class DetokenizeResult(Reply):
 
 
 class SpecialToken(Reply):
-    """A token with a role, such as `eos`."""
+    """A token or a marker with a role, such as `eos`. `id` is None if it has several `ids`."""
 
-    id: int
+    id: int | None
+    ids: list[int]
     text: str
 
 
@@ -76,6 +115,7 @@ class Capabilities(Reply):
     model: str
     model_kind: Literal["lm", "vlm"]
     engine: str
+    renderer: str
     device: str
     dtype: str
     context_length: int
@@ -84,4 +124,7 @@ class Capabilities(Reply):
     methods: list[str]
     options: list[str]
     special_tokens: dict[str, SpecialToken]
+    roles: list[str]
+    tool_call_format: str | None
+    chat_restrictions: dict[str, bool]
     features: dict[str, bool]

@@ -49,6 +49,8 @@ class ClientSettings(BaseModel):
     """The most stop strings in a request."""
     max_stop_length: _Count = 1024
     """The most characters in a stop string."""
+    max_grammar_bytes: _Count = 2**20
+    """The most bytes of `tools`, or of a schema, a grammar, a regex or choices."""
     max_nesting: Annotated[int, Field(ge=5, le=128)] = 64
     """The deepest nesting of lists and objects in a request."""
 
@@ -95,6 +97,8 @@ class Settings(ClientSettings):
     """auto, float16 (fp16), bfloat16 (bf16) or float32 (fp32)."""
     engine: Literal["auto", "torch"] = "auto"
     """What runs the model: auto or torch."""
+    renderer: Annotated[str, Field(min_length=1)] = "auto"
+    """The chat format: auto, hf, mistral, deepseek_v32, grok2, qwen_vl or none."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's chat template."""
     trust_remote_code: bool = False

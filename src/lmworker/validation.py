@@ -10,8 +10,9 @@ from typing import Any, TypeVar, cast
 from pydantic import TypeAdapter, ValidationError
 
 from lmworker.errors import InvalidRequest, TooLarge
-from lmworker.requests import GenerateFields, Message, RenderFields, TokenizeFields
+from lmworker.requests import CONSTRAINTS, GenerateFields, Message, RenderFields, TokenizeFields
 from lmworker.settings import ClientSettings
+from lmworker.tools import arguments_of, check_tools, chosen
 
 Fields = TypeVar("Fields", bound=Mapping[str, Any])
 
@@ -41,6 +42,10 @@ def validate(kind: type[Fields], given: Mapping[str, Any], limits: ClientSetting
                 raise TooLarge(
                     f"{name}: the request is larger than {limits.max_request_bytes} bytes "
                     "(max_request_bytes)"
+                )
+            if name in (*CONSTRAINTS, "tools") and len(encoded) > limits.max_grammar_bytes:
+                raise TooLarge(
+                    f"{name}: larger than {limits.max_grammar_bytes} bytes (max_grammar_bytes)"
                 )
             fields[name] = json.loads(encoded)
     _check_counts(fields, limits)
@@ -123,13 +128,27 @@ def _check_inputs(fields: Mapping[str, Any], inputs: tuple[str, ...]) -> None:
         for name in _NEED_MESSAGES:
             if fields.get(name):
                 raise InvalidRequest(f"{name}: applies to messages, not to {present[0]}")
+    if len(constraints := [name for name in CONSTRAINTS if name in fields]) > 1:
+        raise InvalidRequest(f"{' and '.join(constraints)}: give one of them")
+    check_tools(fields.get("tools", ()))
+    if "messages" in fields:  # a prompt's tools can come from a chain's parent
+        chosen(fields.get("tool_choice", "auto"), fields.get("tools", ()))
     for index, message in enumerate(fields.get("messages", ())):
-        content = message.get("content")
-        if content is None and not message.get("tool_calls"):
-            raise InvalidRequest(f"messages[{index}].content: required")
-        for place, part in enumerate(content if isinstance(content, list) else ()):
-            if part["type"] == "text" and "text" not in part:
-                raise InvalidRequest(f"messages[{index}].content[{place}].text: required")
+        _check_message(message, f"messages[{index}]")
+
+
+def _check_message(message: Mapping[str, Any], place: str) -> None:
+    content = message.get("content")
+    own = [name for name in ("tool_calls", "reasoning", "reasoning_content") if message.get(name)]
+    if own and message["role"] != "assistant":
+        raise InvalidRequest(f"{place}.{own[0]}: only an assistant's message has this")
+    if content is None and not own:
+        raise InvalidRequest(f"{place}.content: required")
+    for index, part in enumerate(content if isinstance(content, list) else ()):
+        if part["type"] == "text" and "text" not in part:
+            raise InvalidRequest(f"{place}.content[{index}].text: required")
+    for index, call in enumerate(message.get("tool_calls") or ()):
+        arguments_of(call, f"{place}.tool_calls[{index}]")
 
 
 def _describe(error: ValidationError) -> str:
@@ -139,7 +158,7 @@ def _describe(error: ValidationError) -> str:
     path = "".join(
         f"[{step}]" if isinstance(step, int) else f".{step[:64]}"
         for step in fault["loc"]
-        if step not in ("<text>", "<list>")
+        if step not in ("<text>", "<list>", "<object>")
     )
     cause = {"extra_forbidden": "unknown field", "missing": "required"}.get(fault["type"])
     return f"{path[1:]}: {cause or fault['msg'].removeprefix('Input ')}"

@@ -150,7 +150,13 @@ def test_the_trial_is_as_large_as_any_step_and_its_failure_names_the_settings(se
     limits = sizing.Limits(capacity=3, context=50, step_tokens=30, stream_tokens=24)
     runner.run = lambda spans: steps.append(spans) or run(spans)
     sizing.trial_step(runner, plain_sample, limits)
-    assert [(len(s.ids), s.outputs) for s in steps[0]] == [(50, 0), (50, 0), (20, 0), *[(8, 8)] * 3]
+    assert [(len(s.ids), s.outputs) for s in steps[0]] == [
+        (50, 0),
+        (50, 0),
+        (20, 0),
+        (50, 0),
+        *[(8, 8)] * 3,
+    ]
 
     def run_out(spans):
         raise torch.OutOfMemoryError

@@ -71,7 +71,7 @@ def test_the_hubs_refusals_are_explained(monkeypatch, error, complaint):
         (lambda folder: (folder / "config.json").unlink(), "no config.json"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "cannot be loaded"),
         (lambda folder: edit(folder / "config.json", num_hidden_layers=3), "lacks 9 weights"),
-        (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "model: "),
+        (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer"),
     ],
 )
 def test_a_damaged_folder_is_refused(folder, damage, complaint):

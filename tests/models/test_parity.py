@@ -5,6 +5,7 @@ from platform import machine
 
 import pytest
 
+from lmworker.runtime.engines.batched import attention
 from tests.support.models import GPT2, NATIVE, SMOL, TINY, UNPACKABLE, Served, stock_greedy
 
 TEXT = (
@@ -78,3 +79,13 @@ def test_a_job_that_is_ended_gets_no_more_steps(either):
     either.answer(prompt="b", max_tokens=1)
     assert either.steps - steps < 8
     assert len(generation.token_ids) < 500
+
+
+@pytest.mark.parametrize("name", ["qwen3", "mistral"])
+def test_plain_attention_in_slices_gives_the_same_answer(tiny, monkeypatch, name):
+    monkeypatch.setattr(attention, "_MOST_SCORES", 1000)
+    prompt = list(range(3, 70))
+    with Served(tiny(name), native_kernels=False) as served:
+        assert served.answer(prompt=prompt, max_tokens=4).token_ids == stock_greedy(
+            tiny(name), prompt, 4
+        )

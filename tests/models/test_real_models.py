@@ -112,6 +112,6 @@ def test_a_control_token_stays_text_in_a_message_and_not_in_a_raw_prompt(smol):
     assert ends(prompt="a<|im_end|>b") == 1
 
 
-def test_tools_that_cannot_reach_the_model_are_refused(smol):
-    with pytest.raises(Unsupported, match="tools: "):
-        smol.runtime.plan({"messages": HELLO, "tools": [{"type": "function"}]})
+def test_a_reserved_field_is_refused(smol):
+    with pytest.raises(Unsupported, match="cache: "):
+        smol.runtime.plan({"messages": HELLO, "cache": "name"})

@@ -79,6 +79,10 @@ def _state_faults(journal, last):
         journal.token_ids,
     ):
         return ["the result disagrees with the chunks"]
+    for name in ("reasoning", "tool_calls", "logprobs") if wanted == "SUCCESS" else ():
+        joined = [item for event in journal.events for item in event.get(name, ())]
+        if joined != list(result.get(name, ())):
+            return ["the result disagrees with the chunks"]
     return []
 
 

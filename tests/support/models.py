@@ -6,7 +6,7 @@ import threading
 import torch
 import transformers
 
-from lmworker.runtime.generation import Generation
+from lmworker.answer import Answer
 from lmworker.runtime.loading import load
 from lmworker.settings import Settings
 
@@ -114,10 +114,8 @@ class Served:
         self._thread.start()
 
     def start(self, after=(), **request):
-        generation = Generation(
-            self.runtime.plan({"temperature": 0, **request}), self.runtime.renderer
-        )
-        generation.replay(after, "")
+        generation = self.runtime.generation(self.runtime.plan({"temperature": 0, **request}))
+        generation.replay(Answer(token_ids=list(after)))
         self.engine.submit(generation)
         return generation
 

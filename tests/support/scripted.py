@@ -19,9 +19,11 @@ import threading
 import time
 
 from lmworker.errors import EngineError
-from lmworker.results import RenderResult, SpecialToken
+from lmworker.renderers import Prompt
 from lmworker.runtime.engines.inbox import Inbox
-from lmworker.runtime.runtime import ModelFacts, Runtime
+from lmworker.runtime.facts import ModelFacts
+from lmworker.runtime.renderers.table import TableRenderer
+from lmworker.runtime.runtime import Runtime
 
 END = 256
 CONTEXT = 100_000
@@ -41,32 +43,22 @@ def text_for(seed, count):
     return bytes(tokens_for(seed, count)).decode(errors="replace")
 
 
-class ByteRenderer:
-    has_template = True
-    special_ids = frozenset([END])
-    longest_token = 1
-
+class ByteRenderer(TableRenderer):
     def __init__(self):
-        self.special_tokens = {"eos": SpecialToken(id=END, text="<end>")}
+        pieces = [*(bytes([byte]) for byte in range(END)), b"<end>"]
+        super().__init__(pieces, {"<end>": END}, {"eos": "<end>"})
 
-    def render(self, request):
-        turns = "".join(f"[{m['role']}]{m['content']}" for m in request["messages"])
-        primer = request.get("primer", "")
-        text = turns + "[assistant]" * request.get("add_generation_prompt", True) + primer
-        ids = list(text.encode())
-        return RenderResult(
-            formatted_prompt=text, template_applied=True, token_ids=ids, primer=primer
-        )
+    @classmethod
+    def load(cls, files, template):
+        return cls()
 
-    def encode(self, text, add_special_tokens):
+    def render(self, conversation):
+        turns = "".join(f"[{m['role']}]{m['content']}" for m in conversation.messages)
+        text = turns + "[assistant]" * conversation.add_generation_prompt + conversation.primer
+        return Prompt(text, self.encode_plain(text))
+
+    def encode_plain(self, text):
         return list(text.encode())
-
-    def encode_continuation(self, text):
-        return list(text.encode())
-
-    def decode(self, token_ids):
-        data = b"".join(b"<end>" if token == END else bytes([token]) for token in token_ids)
-        return data.decode(errors="replace")
 
 
 class ScriptedEngine(Inbox):

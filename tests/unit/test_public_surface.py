@@ -17,7 +17,8 @@ NAMES = """
     AsyncClient AsyncJob Capabilities ChunkEvent Client ConfigError Conflict ContextLength
     DetokenizeResult DoneEvent EngineError Error ErrorEvent Event Expired GenerateResult
     InvalidRequest Job Message ModelChanged NotFound QueueFull RenderResult ResumeEvent StartEvent
-    Timings TokenizeResult TooLarge Unavailable Unsupported WaitTimeout WorkerLost
+    Timings TokenLogprobs TokenizeResult TooLarge ToolCall Unavailable Unsupported WaitTimeout
+    WorkerLost
 """
 CODES = """
     invalid_request context_length unsupported too_large expired worker_lost model_changed

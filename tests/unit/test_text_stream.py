@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmworker import ModelChanged
+from lmworker.answer import Answer
 from lmworker.plan import Plan, Sampling
 from lmworker.runtime.generation import Generation
 from tests.support.scripted import END, ByteRenderer
@@ -46,7 +47,7 @@ def test_a_replay_at_any_token_goes_on_as_if_nothing_had_happened(text, stops, c
     ids, fields = [*text.encode(), END], {"stop": stops, "end_ids": [END], "primer": primer}
     whole, first, second = (generation(**fields) for _ in range(3))
     published = "".join(pieces(first, ids[:cut]))
-    second.replay(first.token_ids, published)
+    second.replay(Answer(published, first.token_ids))
     rest = "".join(pieces(second, ids[len(first.token_ids) :]))
     assert published + rest == "".join(pieces(whole, ids))
     assert second.token_ids == whole.token_ids
@@ -62,7 +63,7 @@ def test_an_unfinished_stop_is_flushed_at_the_end():
 
 def test_a_replay_that_gives_other_text_is_refused():
     with pytest.raises(ModelChanged):
-        generation().replay(b"abc", "abd")
+        generation().replay(Answer("abd", list(b"abc")))
 
 
 @pytest.mark.parametrize(("skip", "text"), [(True, "ab"), (False, "a<end>b")])

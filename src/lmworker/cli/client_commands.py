@@ -7,7 +7,13 @@ from typing import Any
 import click
 
 from lmworker.cli.flags import field_flags, json_flag, settings_flags, take_settings
-from lmworker.cli.prompts import generate_flags, print_answer, prompt_flags, read_request
+from lmworker.cli.prompts import (
+    CHAT_FLAGS,
+    generate_flags,
+    print_answer,
+    prompt_flags,
+    read_request,
+)
 from lmworker.client.blocking import Client, Job
 from lmworker.client.operations import TEXT_TIMEOUT
 from lmworker.errors import WaitTimeout
@@ -43,7 +49,7 @@ def generate(as_json: bool, detach: bool, **given: Any) -> None:
 
 @click.command()
 @prompt_flags
-@field_flags(RenderFields, ["primer", "add_generation_prompt"])
+@field_flags(RenderFields, [*CHAT_FLAGS, "add_generation_prompt"])
 @json_flag
 @_wait_flag
 @settings_flags(ClientSettings)
@@ -56,7 +62,7 @@ def render(as_json: bool, wait: float, **given: Any) -> None:
 
 @click.command()
 @prompt_flags
-@field_flags(TokenizeFields, ["primer", "add_generation_prompt", "add_special_tokens"])
+@field_flags(TokenizeFields, [*CHAT_FLAGS, "add_generation_prompt", "add_special_tokens"])
 @json_flag
 @_wait_flag
 @settings_flags(ClientSettings)

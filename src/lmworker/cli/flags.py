@@ -62,8 +62,8 @@ def given_fields(given: dict[str, Any]) -> dict[str, Any]:
 def _field_option(name: str, schema: dict[str, Any]) -> Any:
     help_text = schema.get("description")
     shapes = schema.get("anyOf") or schema.get("oneOf") or [schema]
-    if listed := [shape for shape in shapes if shape.get("type") == "array"]:
-        item = _SCALARS[listed[0]["items"]["type"]]
+    listed = [shape["items"]["type"] for shape in shapes if shape.get("type") == "array"]
+    if listed and (item := _SCALARS.get(listed[0])):
         return _option(name, f"{help_text} Can be repeated.", item, multiple=True)
     shape = shapes[0].get("type")
     return _option(name, help_text, bool if shape == "boolean" else _SCALARS.get(shape, _Json()))

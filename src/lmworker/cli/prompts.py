@@ -12,11 +12,15 @@ from lmworker.cli.flags import Command, field_flags, given_fields, json_flag
 from lmworker.client.blocking import Job
 from lmworker.client.operations import text_of
 from lmworker.errors import InvalidRequest
-from lmworker.events import Event
-from lmworker.requests import EnqueueFields, SamplingFields
+from lmworker.events import ChunkEvent, Event
+from lmworker.requests import CONSTRAINTS, EnqueueFields, SamplingFields
 from lmworker.settings import read_text
 
-_BEYOND_SAMPLING = ("primer", "timeout", "metadata", "cache_salt")
+CHAT_FLAGS = ("primer", "tools", "reasoning_effort", "template_kwargs")
+_BEYOND_SAMPLING = (
+    *(*CHAT_FLAGS, "tool_choice", *CONSTRAINTS, "logprobs"),
+    *("timeout", "metadata", "cache_salt"),
+)
 
 
 def prompt_flags(command: Command) -> Command:
@@ -55,11 +59,21 @@ def read_request(given: dict[str, Any], raw_field: str = "prompt") -> dict[str, 
 
 
 def print_answer(job: Job, events: Iterable[Event], as_json: bool) -> None:
-    """Stream an answer's text, or print its result as JSON once it has ended."""
-    printed = False
+    """Stream an answer, or print its result as JSON once it has ended.
+
+    Reasoning goes to standard error. Tool calls and logprobs follow the text, as lines of JSON.
+    """
+    printed = thinking = False
     try:
         for event in events:
-            if (text := text_of(event)) and not as_json:
+            text = text_of(event)
+            if isinstance(event, ChunkEvent) and event.reasoning and not as_json:
+                click.echo(event.reasoning, err=True, nl=False)
+                thinking = True
+            if thinking and (text or not isinstance(event, ChunkEvent)):
+                click.echo(err=True)
+                thinking = False
+            if text and not as_json:
                 print(text, end="", flush=True)
                 printed = True
     finally:
@@ -68,7 +82,10 @@ def print_answer(job: Job, events: Iterable[Event], as_json: bool) -> None:
     result = job.result()
     if as_json:
         print(json.dumps({"job_id": job.id, **result.model_dump()}))
-    elif result.finish_reason != "stop":
+        return
+    for line in (*(result.tool_calls or ()), *(result.logprobs or ())):
+        print(json.dumps(line))
+    if result.finish_reason != "stop":
         count = result.generation_tokens
         click.echo(f"[finish_reason: {result.finish_reason}, after {count} tokens]", err=True)
 

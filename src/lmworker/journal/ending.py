@@ -1,23 +1,16 @@
 """How a job ends: its last event, its outcome and Celery's state, all from one cause."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from lmworker.answer import Answer
 from lmworker.errors import Error, Expired
 from lmworker.events import DoneEvent, ErrorEvent
 from lmworker.journal.record import Cause, Record, wrap
 from lmworker.plan import Plan
 from lmworker.results import FinishReason, GenerateResult, JobStatus, Timings
-
-
-@dataclass
-class Answer:
-    """What a job's chunks join to."""
-
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -81,8 +74,7 @@ def _result(
 ) -> GenerateResult:
     started = record.started or record.now
     return GenerateResult(
-        text=answer.text,
-        token_ids=answer.token_ids,
+        **answer.fields(),
         finish_reason=reason,
         prompt_tokens=len(plan.prompt_ids) if plan else 0,
         generation_tokens=len(answer.token_ids),

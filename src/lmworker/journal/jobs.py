@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from lmworker.answer import Answer
 from lmworker.errors import Conflict, NotFound, QueueFull, Unavailable
 from lmworker.events import ChunkEvent, parse_event
 from lmworker.journal import message
-from lmworker.journal.ending import Answer, conclude, revoked_state
+from lmworker.journal.ending import conclude, revoked_state
 from lmworker.journal.queue import Queue
 from lmworker.journal.record import Cause, Record
 from lmworker.journal.steps import Command, Op, Script, entries, milliseconds
@@ -90,10 +91,11 @@ class Jobs:
         found = entries((yield Command(["XRANGE", key, "-", f"{record.seq}-0"])))
         if len(found) != record.seq:
             raise journal_damaged(record.id)
-        events = [parse_event(text) for _, text in found]
-        chunks = [event for event in events if isinstance(event, ChunkEvent)]
-        text = "".join(chunk.text for chunk in chunks)
-        return Answer(text, [token for chunk in chunks for token in chunk.token_ids])
+        answer = Answer()
+        for _, text in found:
+            if isinstance(event := parse_event(text), ChunkEvent):
+                answer.extend(event)
+        return answer
 
     def settle(self, record: Record, cause: Cause) -> Op[bool]:
         """End a job that nobody holds. False if it has changed since `record` was read."""

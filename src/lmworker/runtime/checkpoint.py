@@ -2,14 +2,21 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import errors as hub
 from huggingface_hub import hf_hub_download
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 from lmworker.errors import ConfigError
 
@@ -25,6 +32,14 @@ class Checkpoint:
         with self.explaining():
             self._source, self.folder = self._locate()
 
+    def file(self, name: str) -> Path | None:
+        """Where a file lies, if the model has it."""
+        if Path(self._source).is_dir():
+            return path if (path := self.folder / name).is_file() else None
+        with self.explaining(), suppress(hub.EntryNotFoundError):
+            return Path(hf_hub_download(self._name, name, revision=self._revision))
+        return None
+
     def tokenizer(self) -> Any:
         """Load the tokenizer."""
         with self.explaining():
@@ -32,10 +47,13 @@ class Checkpoint:
 
     def model(self, dtype: torch.dtype, device: torch.device) -> Any:
         """Load the weights straight to a device, so that main memory need not hold them."""
-        load: Any = AutoModelForCausalLM.from_pretrained
         options = {"dtype": dtype, "device_map": device, **self._options}
         with self.explaining():
-            model, report = load(self._source, output_loading_info=True, **options)
+            config = type(AutoConfig.from_pretrained(self._source, **self._options))
+            sees = config in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+            only_sees = sees and config not in MODEL_FOR_CAUSAL_LM_MAPPING
+            kind: Any = AutoModelForImageTextToText if only_sees else AutoModelForCausalLM
+            model, report = kind.from_pretrained(self._source, output_loading_info=True, **options)
             # transformers fills missing weights at random, and such a model answers in nonsense.
             if missing := sorted(report["missing_keys"]):
                 raise self._fault(f"lacks {len(missing)} weights, such as {missing[0]}")

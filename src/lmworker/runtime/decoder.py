@@ -34,7 +34,7 @@ class Decoder:
 
     def flush(self) -> str:
         """What is still held."""
-        return self._give(self._decode(self._window))
+        return self._give(self._decode(self._window)) if self._window[self._settled :] else ""
 
     def _give(self, text: str) -> str:
         new = text[len(commonprefix([text, self._given])) :]  # noqa: RUF071

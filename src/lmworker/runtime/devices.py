@@ -1,5 +1,6 @@
 """Where a model runs, in which dtype, and how much memory is left there."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,9 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 def choose_device(name: str) -> torch.device:
     """The device for a setting, or an error. A GPU becomes the calling thread's current one."""
+    # Otherwise one live tensor pins a whole segment, and freed weights never reach the KV pool.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     if name == "auto":
         has_mps = torch.backends.mps.is_available()
         name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"

@@ -1,23 +1,25 @@
 """One answer in the making: where the engine's tokens meet the journal's chunks."""
 
 import threading
-from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
+from lmworker.answer import Answer
 from lmworker.errors import EngineError, Error, ModelChanged
 from lmworker.plan import Plan
-from lmworker.results import FinishReason
-from lmworker.runtime.decoder import Decoder
+from lmworker.results import Alternative, FinishReason, TokenLogprobs
+from lmworker.runtime.constraints.matcher import Matcher
 from lmworker.runtime.renderers.base import Renderer
-from lmworker.runtime.stops import StopFilter
+from lmworker.runtime.transcript import Transcript
+
+Odds = list[tuple[int, float]]
+"""Ids and their log-probabilities: the chosen token's, and then the likeliest tokens'."""
 
 
-class News(NamedTuple):
-    """What an answer has gained since it was last asked."""
+@dataclass
+class News(Answer):
+    """What an answer has gained since it was last asked, and why it has ended, if it has."""
 
-    text: str
-    token_ids: list[int]
-    cause: FinishReason | Error | None
+    cause: FinishReason | Error | None = None
 
 
 class Generation:
@@ -28,44 +30,53 @@ class Generation:
     thread, unless a stop string could end the answer.
     """
 
-    def __init__(self, plan: Plan, renderer: Renderer) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, renderer: Renderer, matcher: Matcher | None = None) -> None:
+        self.plan, self.matcher, self._renderer = plan, matcher, renderer
         self.token_ids: list[int] = []
         self.cached_tokens = 0
         self.over = False
         """The engine should drop it."""
         self.cause: FinishReason | Error | None = None
-        self._hidden = renderer.special_ids if plan.skip_special_tokens else frozenset()
-        shown = [token for token in plan.prompt_ids[-64:] if token not in self._hidden]
-        self._decoder = Decoder(renderer.decode, shown)
-        self._stops = StopFilter(plan.stop)
-        self._text, self._taken = plan.primer, 0
-        self._read, self._flushed = 0, False
+        self._transcript = Transcript(plan, renderer)
+        self._odds: list[Odds] = []
+        self._read = self._taken = 0
+        self._flushed = False
         self._lock = threading.RLock()
 
-    def replay(self, token_ids: Sequence[int], text: str) -> None:
+    def replay(self, published: Answer) -> None:
         """Catch up with what another worker published."""
-        for token in token_ids:
+        for token in published.token_ids:
             self.add(token)
         self._catch_up()
-        if not self._text.startswith(text):
+        news, self._taken = self._transcript.news, len(published.token_ids)
+        if not (
+            news.text.startswith(published.text) and news.reasoning.startswith(published.reasoning)
+        ):
             raise ModelChanged("this worker's tokenizer reads the published tokens as other text")
-        self._text, self._taken = self._text[len(text) :], len(token_ids)
-        if len(token_ids) >= self.plan.max_tokens:
+        news.text = news.text.removeprefix(published.text)
+        news.reasoning = news.reasoning.removeprefix(published.reasoning)
+        del news.tool_calls[: len(published.tool_calls)]
+        if len(published.token_ids) >= self.plan.max_tokens:
             self.end("length")
 
-    def add(self, token: int | Error) -> None:
+    def add(self, token: int | Error, odds: Odds | None = None) -> None:
         """Take the engine's next token, or the fault that came in its place."""
         with self._lock:
             if self.over:
                 return
-            if isinstance(token, Error):
-                self.end(token)
+            try:
+                if isinstance(token, Error):
+                    raise token
+                is_complete = self.matcher is not None and self.matcher.add(token)
+            except Error as error:
+                self.end(error)
                 return
             self.token_ids.append(token)
+            if odds:
+                self._odds.append(odds)
             if self.plan.stop:
                 self._catch_up()
-            if token in self.plan.end_ids or self._stops.matched:
+            if is_complete or token in self.plan.end_ids or self._transcript.is_stopped:
                 self.end("stop")
             elif len(self.token_ids) >= self.plan.max_tokens:
                 self.end("length")
@@ -85,19 +96,29 @@ class Generation:
         """The news since the last call."""
         with self._lock:
             self._catch_up()
-            news = News(self._text, self.token_ids[self._taken :], self.cause)
-            self._text, self._taken = "", len(self.token_ids)
-            return news
+            read, self._transcript.news = self._transcript.news, Answer()
+            ids, self._taken = self.token_ids[self._taken :], len(self.token_ids)
+            odds, self._odds, cause = self._odds[: len(ids)], [], self.cause
+        logprobs = list(map(self._logprobs, odds))
+        return News(read.text, ids, read.reasoning, read.tool_calls, logprobs, cause)
 
     def _catch_up(self) -> None:
         try:
             for token in self.token_ids[self._read :]:
-                if token not in self.plan.end_ids and token not in self._hidden:
-                    self._text += self._stops.add(self._decoder.add(token))
+                self._transcript.add(token)
                 self._read += 1
             if isinstance(self.cause, str) and not self._flushed:
                 self._flushed = True
-                self._text += self._stops.add(self._decoder.flush()) + self._stops.flush()
+                self._transcript.end()
+                if self.cause == "stop" and self._transcript.has_calls:
+                    self.cause = "tool_calls"
         except Exception as error:
             del self.token_ids[self._read :]
             self.over, self.cause = True, EngineError(f"the answer cannot be decoded: {error}")
+
+    def _logprobs(self, odds: Odds) -> TokenLogprobs:
+        chosen, *top = (
+            Alternative(token_id=token, token=self._renderer.spell(token), logprob=logprob)
+            for token, logprob in odds
+        )
+        return {**chosen, "top_logprobs": top}

@@ -10,9 +10,12 @@ from lmworker.runtime.checkpoint import Checkpoint
 from lmworker.runtime.devices import choose_device, choose_dtype
 from lmworker.runtime.engines.choice import build_engine
 from lmworker.runtime.engines.int8 import quantize
+from lmworker.runtime.facts import ModelFacts
 from lmworker.runtime.fingerprint import fingerprint
-from lmworker.runtime.renderers.hf import HFRenderer
-from lmworker.runtime.runtime import ModelFacts, Runtime
+from lmworker.runtime.renderers import auto, registry
+from lmworker.runtime.renderers.base import Renderer
+from lmworker.runtime.renderers.none import NoRenderer
+from lmworker.runtime.runtime import Runtime
 from lmworker.settings import Settings, read_text
 
 _FROM_GENERATION_CONFIG = (
@@ -41,15 +44,13 @@ def _load(settings: Settings) -> Runtime:
         torch.set_num_threads(settings.threads)
     template = read_text(settings.chat_template) if settings.chat_template else None
     files = Checkpoint("model", settings.model, settings.revision, settings.trust_remote_code)
-    tokenizer = files.tokenizer()
-    with files.explaining():
-        renderer = HFRenderer(tokenizer, template)
+    renderer_name, renderer = _renderer(files, settings.renderer, template)
     model, draft_model = files.model(dtype, device), None
     if settings.drafter:
         drafts = Checkpoint("drafter", settings.drafter, None, settings.trust_remote_code)
-        _check_vocabularies(tokenizer.get_vocab(), drafts.tokenizer().get_vocab(), settings)
+        _check_vocabularies(renderer, _renderer(drafts, renderer_name, template)[1], settings)
         draft_model = drafts.model(dtype, device)
-    weights = fingerprint(files.folder, tokenizer.get_vocab())
+    weights = fingerprint(files.folder, renderer.vocabulary())
     if settings.quantization == "int8":
         quantize(model)
         weights += "-int8"
@@ -60,26 +61,34 @@ def _load(settings: Settings) -> Runtime:
         device=str(device),
         dtype=str(dtype).removeprefix("torch."),
         vocab_size=vocab_size,
-        end_ids=_end_ids(model.generation_config.eos_token_id, tokenizer.eos_token_id),
+        end_ids=_end_ids(model.generation_config.eos_token_id),
         sampling_defaults=_sampling_defaults(model.generation_config),
+        renderer=renderer_name,
     )
-    sample_ids = [token % vocab_size for token in renderer.encode(_SAMPLE_TEXT, True)]
-    if not sample_ids:
-        raise ConfigError(f"model: {settings.model} has no tokenizer files")
+    is_mute = isinstance(renderer, NoRenderer)
+    sample = _SAMPLE_TEXT.encode() if is_mute else renderer.encode(_SAMPLE_TEXT, True)
+    sample_ids = [token % vocab_size for token in sample]
     engine = build_engine(model, draft_model, sample_ids * 32, settings)
     engine.features["int8_weights"] = settings.quantization == "int8"
     return Runtime(facts, renderer, engine)
 
 
-def _check_vocabularies(own: dict[str, int], other: dict[str, int], settings: Settings) -> None:
+def _renderer(files: Checkpoint, name: str, template: str | None) -> tuple[str, Renderer]:
+    with files.explaining():
+        name = auto.choose(files, template is not None) if name == "auto" else name
+        return name, registry.find(name).load(files, template)
+
+
+def _check_vocabularies(target: Renderer, drafter: Renderer, settings: Settings) -> None:
     """Models of one family can differ in a few added tokens, which costs only a few guesses."""
+    own, other = target.vocabulary(), drafter.vocabulary()
     if len(own.items() & other.items()) < 0.99 * len(own):
         raise ConfigError(f"drafter: {settings.drafter} has another tokenizer than the model")
 
 
-def _end_ids(configured: int | list[int] | None, own: int | None) -> frozenset[int]:
+def _end_ids(configured: int | list[int] | None) -> frozenset[int]:
     listed = configured if isinstance(configured, list) else [configured]
-    return frozenset(token for token in (*listed, own) if token is not None)
+    return frozenset(token for token in listed if token is not None)
 
 
 def _sampling_defaults(config: Any) -> dict[str, Any]:

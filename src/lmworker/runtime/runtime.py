@@ -1,13 +1,14 @@
 """A loaded model: requests become plans, and plans become generations."""
 
-import secrets
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+import dataclasses
+import logging
+from collections.abc import Mapping
 from typing import Any, cast
 
-from lmworker.errors import ContextLength, InvalidRequest, Unsupported
-from lmworker.plan import Plan, Sampling
+from lmworker.errors import Unsupported
+from lmworker.plan import Plan
 from lmworker.requests import (
+    CONSTRAINTS,
     TEXT_TASKS,
     DetokenizeFields,
     GenerateFields,
@@ -15,73 +16,67 @@ from lmworker.requests import (
     TokenizeFields,
 )
 from lmworker.results import Capabilities, DetokenizeResult, RenderResult, TokenizeResult
+from lmworker.runtime.chat.expectation import Expectations
+from lmworker.runtime.chat.prompter import Prompter
+from lmworker.runtime.chat.traits import Traits
+from lmworker.runtime.constraints.matcher import Matcher
 from lmworker.runtime.engines.base import Engine
+from lmworker.runtime.facts import ModelFacts
+from lmworker.runtime.generation import Generation
+from lmworker.runtime.planner import Planner, Rendered
 from lmworker.runtime.renderers.base import Renderer
+from lmworker.runtime.renderers.none import NoRenderer, refusal
 
-_DEFAULT_MAX_TOKENS = 256
-_NOT_OFFERED = frozenset(
-    {
-        *("tools", "tool_choice", "reasoning_effort", "template_kwargs", "logprobs"),
-        *("json_schema", "regex", "choices", "grammar"),
-        *("images", "max_image_size", "cache", "cache_trim_tokens"),
-    }
-)
+log = logging.getLogger(__name__)
+
+_RESERVED = ("images", "max_image_size", "cache", "cache_trim_tokens")
+_NEED_TEXT = ("messages", "primer", "stop", "tools", "tool_choice", "template_kwargs", *CONSTRAINTS)
 
 
-@dataclass(frozen=True)
-class ModelFacts:
-    """What there is to know of a model, short of running it."""
-
-    name: str
-    fingerprint: str
-    """Equal on two workers only if one may finish the other's answers."""
-    device: str
-    dtype: str
-    vocab_size: int
-    end_ids: frozenset[int]
-    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class Runtime:
     """Serves validated requests. Any thread may call it."""
 
-    model: ModelFacts
-    renderer: Renderer
-    engine: Engine
+    def __init__(self, model: ModelFacts, renderer: Renderer, engine: Engine) -> None:
+        self._has_text = not isinstance(renderer, NoRenderer)
+        self._traits = Traits.of(renderer)
+        self._prompter = Prompter(renderer, self._traits)
+        self._expectations = Expectations(renderer, self._traits)
+        ends = model.end_ids | renderer.end_ids | self._expectations.end_ids
+        self.model = model = dataclasses.replace(model, end_ids=ends)
+        self.renderer, self.engine = renderer, engine
+        parts = renderer, self._prompter, self._expectations
+        self._planner = Planner(model, engine.context_length, *parts)
+        self._refused = dict.fromkeys(_RESERVED, "this worker does not offer it")
+        if not self._prompter.effort_variable:
+            self._refused["reasoning_effort"] = "this model's chat format has no such setting"
+        self._grammar_tokenizer = self._load_grammar_tokenizer()
+        if not self._has_text:
+            self._refused |= dict.fromkeys(_NEED_TEXT, "this worker has no tokenizer")
 
-    def plan(self, request: GenerateFields, primed: str = "") -> Plan:
-        """Settle all that a request leaves open. Its prompt ends with `primed` already."""
-        _refuse_what_is_not_offered(request)
-        prompt_ids = self._prompt_ids(request)
-        room = self.engine.context_length - len(prompt_ids)
-        if room < 1:
-            raise self._too_long(request, f"{len(prompt_ids)} tokens")
-        self._check_ids("logit_bias", map(int, request.get("logit_bias", ())))
-        self._check_ids("stop_token_ids", request.get("stop_token_ids", ()))
-        chosen = {name: value for name, value in request.items() if name in Sampling.model_fields}
-        defaults = {"seed": secrets.randbelow(2**31), **self.model.sampling_defaults}
-        end_ids = () if request.get("ignore_eos") else self.model.end_ids
-        stop = request.get("stop", [])
-        return Plan(
-            model=self.model.name,
-            prompt_ids=prompt_ids,
-            sampling=Sampling.model_validate({**defaults, **chosen}),
-            max_tokens=min(room, request.get("max_tokens", _DEFAULT_MAX_TOKENS) or room),
-            end_ids=frozenset([*end_ids, *request.get("stop_token_ids", ())]),
-            stop=[stop] if isinstance(stop, str) else stop,
-            primer=primed + request.get("primer", ""),
-            skip_special_tokens=request.get("skip_special_tokens", True),
-            cache_salt=request.get("cache_salt", ""),
-            metadata=request.get("metadata"),
-        )
+    def plan(self, request: GenerateFields, parent: Rendered | None = None) -> Plan:
+        """Settle all that a request leaves open. `parent` is the `render` that made its prompt."""
+        self._check(request)
+        if not self._has_text and isinstance(request.get("prompt"), str):
+            raise refusal("prompt")
+        for at, message in enumerate(request.get("messages", ())):
+            parts = content if isinstance(content := message.get("content"), list) else []
+            if other := [part["type"] for part in parts if part["type"] != "text"]:
+                raise Unsupported(f"messages[{at}].content: this model reads no {other[0][:64]!a}")
+        return self._planner.plan(request, parent)
+
+    def generation(self, plan: Plan) -> Generation:
+        """An answer with no token yet. This compiles any grammar, which can take a while."""
+        if plan.grammar is None:
+            return Generation(plan, self.renderer)
+        if self._grammar_tokenizer is None:
+            raise Unsupported(f"{plan.grammar.field}: {self._refused['grammar']}")
+        matcher = Matcher(self._grammar_tokenizer, plan.grammar, plan.primer)
+        return Generation(plan, self.renderer, matcher)
 
     def render(self, request: RenderFields) -> RenderResult:
         """The prompt for a conversation."""
-        _refuse_what_is_not_offered(request)
-        if request.get("primer") and request.get("add_generation_prompt") is False:
-            raise InvalidRequest("primer: opens the answer, so add_generation_prompt must be true")
-        return self.renderer.render(request)
+        self._check(request)
+        return self._prompter.render(request)
 
     def tokenize(self, request: TokenizeFields) -> TokenizeResult:
         """The ids of a text or a conversation."""
@@ -95,72 +90,57 @@ class Runtime:
 
     def detokenize(self, request: DetokenizeFields) -> DetokenizeResult:
         """The text of some ids."""
-        self._check_ids("token_ids", request["token_ids"])
+        if not self._has_text:
+            raise refusal("token_ids")
+        self.model.check_ids("token_ids", request["token_ids"])
         hidden = self.renderer.special_ids if request.get("skip_special_tokens") else ()
         shown = [token for token in request["token_ids"] if token not in hidden]
         return DetokenizeResult(text=self.renderer.decode(shown))
 
     def capabilities(self) -> Capabilities:
         """What this runtime serves."""
+        traits, has_text = self._traits, self._has_text
+        call_format = self._expectations.call_format if has_text else None
+        features = {
+            "chat_template": self.renderer.has_template,
+            "tools": call_format is not None,
+            "native_tools": traits.reads_tools,
+            "reasoning": traits.thinking is not None,
+            "constrained_output": self._grammar_tokenizer is not None,
+            "vision": False,
+        }
         return Capabilities(
             model=self.model.name,
-            model_kind="lm",
+            model_kind="vlm" if self.renderer.places_images else "lm",
             engine="torch",
+            renderer=self.model.renderer,
             device=self.model.device,
             dtype=self.model.dtype,
             context_length=self.engine.context_length,
             vocab_size=self.model.vocab_size,
             capacity=self.engine.capacity,
-            methods=["generate", *TEXT_TASKS],
-            options=sorted(set(GenerateFields.__annotations__) - _NOT_OFFERED),
-            special_tokens=self.renderer.special_tokens,
-            features={"chat_template": self.renderer.has_template, **self.engine.features},
+            methods=["generate", *(TEXT_TASKS if has_text else ["capabilities"])],
+            options=sorted(GenerateFields.__annotations__.keys() - self._refused.keys()),
+            special_tokens=self._expectations.special_tokens() if has_text else {},
+            roles=traits.roles,
+            tool_call_format=call_format,
+            chat_restrictions=traits.restrictions if has_text else {},
+            features=features | self.engine.features,
         )
 
-    def _prompt_ids(self, request: GenerateFields) -> list[int]:
-        # Tokenizing megabytes takes seconds, and their length alone can rule them out.
-        characters = _characters(request)
-        if characters > self.engine.context_length * self.renderer.longest_token:
-            raise self._too_long(request, f"{characters} characters")
-        prompt, primer = request.get("prompt"), request.get("primer", "")
-        if prompt is None:
-            ids = self.renderer.render(cast(RenderFields, request)).token_ids
-        elif isinstance(prompt, str):
-            ids = self.renderer.encode(prompt + primer, request.get("add_special_tokens", True))
-        else:
-            ids = prompt + self.renderer.encode_continuation(primer)
-        if not ids:
-            raise InvalidRequest(f"{_input_name(request)}: empty, so there is nothing to continue")
-        self._check_ids(_input_name(request), ids)
-        return ids
+    def _load_grammar_tokenizer(self) -> Any:
+        """This takes a second with the GIL held, so it cannot wait for the first job."""
+        try:
+            if not (ends := sorted(n for n in self.model.end_ids if n < self.model.vocab_size)):
+                raise Unsupported("it has no end token")
+            return self.renderer.grammar_tokenizer(self.model.vocab_size, ends)
+        except Unsupported as error:
+            cause = f"this model's output cannot be constrained, as {error.message}"
+            log.info(cause.capitalize())
+            self._refused |= dict.fromkeys(CONSTRAINTS, cause)
+            return None
 
-    def _check_ids(self, name: str, token_ids: Iterable[int]) -> None:
-        size = self.model.vocab_size
-        if (largest := max(token_ids, default=0)) >= size:
-            raise InvalidRequest(
-                f"{name}: token id {largest} is outside the vocabulary (0 to {size - 1})"
-            )
-
-    def _too_long(self, request: GenerateFields, size: str) -> ContextLength:
-        return ContextLength(
-            f"{_input_name(request)}: {size} leave no room for an answer in a context of "
-            f"{self.engine.context_length} tokens"
-        )
-
-
-def _input_name(request: GenerateFields) -> str:
-    return "prompt" if "prompt" in request else "messages"
-
-
-def _characters(request: GenerateFields) -> int:
-    texts: list[Any] = [request.get("prompt"), request.get("primer")]
-    for message in request.get("messages", ()):
-        content = message.get("content")
-        texts += [part.get("text") for part in content] if isinstance(content, list) else [content]
-    return sum(len(text) for text in texts if isinstance(text, str))
-
-
-def _refuse_what_is_not_offered(request: Mapping[str, Any]) -> None:
-    for name in sorted(_NOT_OFFERED.intersection(request)):
-        if request[name] not in ([], {}) or name == "json_schema":
-            raise Unsupported(f"{name}: this worker does not offer it; see capabilities.options")
+    def _check(self, request: Mapping[str, Any]) -> None:
+        for name in sorted(self._refused.keys() & request.keys()):
+            if request[name] not in ([], {}, "") or name in CONSTRAINTS:
+                raise Unsupported(f"{name}: {self._refused[name]}; see capabilities.options")

@@ -4,17 +4,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lmworker.errors import InvalidRequest
-from lmworker.requests import GenerateFields
+from lmworker.requests import GenerateFields, RenderFields
+from lmworker.runtime.planner import Rendered
 from lmworker.settings import Settings
 from lmworker.validation import validate
+
+_ANY_MESSAGES = [{"role": "user", "content": ""}]
 
 
 class Order(NamedTuple):
     """A valid request."""
 
     request: GenerateFields
-    primed: str = ""
-    """The primer that a parent `render` has put at the prompt's end."""
+    parent: Rendered | None = None
 
 
 def read_order(args: Sequence[Any], kwargs: Mapping[str, Any], settings: Settings) -> Order:
@@ -28,14 +30,17 @@ def read_order(args: Sequence[Any], kwargs: Mapping[str, Any], settings: Setting
     for name in ("prompt", "messages"):
         if kwargs.get(name) is not None:
             raise InvalidRequest(f"{name}: given as well as a positional argument; give one")
-    parent, primed = args[0], ""
+    parent, rendered = args[0], None
     if isinstance(parent, dict) and "token_ids" in parent and "finish_reason" not in parent:
-        parent, primed = parent["token_ids"], parent.get("primer", "")
-    if not isinstance(parent, str | list) or not isinstance(primed, str):
+        if "formatted_prompt" in parent:
+            carried = {name: parent.get(name) for name in ("primer", "tools")}
+            chat = validate(RenderFields, {"messages": _ANY_MESSAGES, **carried}, settings)
+            rendered = Rendered(chat.get("primer", ""), chat.get("tools", []))
+        parent = parent["token_ids"]
+    if not isinstance(parent, str | list):
         raise InvalidRequest(
             "args: should be a string, token ids, messages, or the result of render or tokenize"
         )
-    validate(GenerateFields, {"prompt": "", "primer": primed}, settings)
     is_chat = isinstance(parent, list) and bool(parent) and isinstance(parent[0], dict)
     fields = {**kwargs, "messages" if is_chat else "prompt": parent}
-    return Order(validate(GenerateFields, fields, settings), primed)
+    return Order(validate(GenerateFields, fields, settings), rendered)

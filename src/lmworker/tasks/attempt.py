@@ -5,10 +5,11 @@ import time
 from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
+from lmworker.answer import Answer
 from lmworker.errors import EngineError, Unavailable
 from lmworker.events import ChunkEvent, Event, ResumeEvent, StartEvent
 from lmworker.journal.claims import Write, WriteVerdict
-from lmworker.journal.ending import Answer, Ending, conclude
+from lmworker.journal.ending import Ending, conclude
 from lmworker.journal.jobs import journal_damaged
 from lmworker.journal.record import Cause, Record
 from lmworker.journal.steps import Argument, milliseconds
@@ -152,17 +153,16 @@ class Attempt:
     def _take_news(self) -> Cause | None:
         if self._generation is None:
             return self._cause
-        text, token_ids, cause = self._generation.take()
-        if token_ids and not self.answer.token_ids:
+        news = self._generation.take()
+        if news.token_ids and not self.answer.token_ids:
             self._note("first_token", self._now())
             self._note("cached_tokens", self._generation.cached_tokens)
-        if text or token_ids:
+        if news:
             # If Redis loses a tail, what replaces it must not pass for what a reader has seen.
             again = {"attempt": self.record.attempt} if self.record.attempt > 1 else {}
-            self._add(ChunkEvent, text=text, token_ids=token_ids, **again)
-            self.answer.text += text
-            self.answer.token_ids += token_ids
-        return cause
+            self._add(ChunkEvent, **news.fields(), **again)
+            self.answer.extend(news)
+        return news.cause
 
     def _conclude(self, cause: Cause) -> None:
         then = {"now": self._now(), "seq": self.record.seq + len(self._events)}

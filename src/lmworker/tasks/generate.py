@@ -11,7 +11,6 @@ from lmworker.journal.link import Link
 from lmworker.journal.record import Record, model_changed, read_outcome
 from lmworker.journal.steps import Op, T, milliseconds
 from lmworker.results import GenerateResult
-from lmworker.runtime.generation import Generation
 from lmworker.runtime.runtime import Runtime
 from lmworker.settings import Settings
 from lmworker.tasks.arguments import Order, read_order
@@ -137,8 +136,8 @@ class GenerateTask:
             plan = runtime.plan(*order)
             limits = (order.request.get("timeout"), time_limit)
             time_limit = min((limit for limit in limits if limit), default=None)
-        generation = Generation(plan, runtime.renderer)
-        generation.replay(attempt.answer.token_ids, attempt.answer.text)
+        generation = runtime.generation(plan)
+        generation.replay(attempt.answer)
         opening = Opening(self.claims.worker, runtime.model.fingerprint, time_limit)
         if attempt.begin(generation, opening) and not generation.over:
             runtime.engine.submit(generation)

@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from lmworker.plan import Plan, Sampling
+from lmworker.runtime.constraints.matcher import Matcher
 from lmworker.runtime.devices import upload
 
 Ids = NDArray[np.int64]
@@ -32,11 +33,17 @@ class Row(NamedTuple):
         return len(self.history) - self.prompt_length
 
 
-def rows_for(plan: Plan, ids: Sequence[int], guesses: Sequence[int]) -> list[Row]:
+def rows_for(
+    plan: Plan, ids: Sequence[int], guesses: Sequence[int], matcher: Matcher | None = None
+) -> list[Row]:
     """The token after `ids`, and the one after each guess."""
     history = np.concatenate([ids, guesses]) if guesses else np.array(ids)
     ends = range(len(ids), len(history) + 1)
-    return [Row(plan.sampling, history[:end], len(plan.prompt_ids)) for end in ends]
+    rows = [Row(plan.sampling, history[:end], len(plan.prompt_ids)) for end in ends]
+    if matcher is None:
+        return rows
+    masks = (np.frombuffer(mask, np.uint8) for mask in matcher.masks(guesses))
+    return [row._replace(allowed=mask) for row, mask in zip(rows, masks, strict=True)]
 
 
 def is_adjusted(row: Row) -> bool:

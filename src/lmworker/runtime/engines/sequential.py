@@ -10,7 +10,8 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from lmworker.errors import EngineError
 from lmworker.runtime.engines.features import all_off
 from lmworker.runtime.engines.inbox import Inbox
-from lmworker.runtime.engines.penalties import Row
+from lmworker.runtime.engines.logprobs import odds_of
+from lmworker.runtime.engines.penalties import rows_for
 from lmworker.runtime.engines.sampler import sample
 from lmworker.runtime.generation import Generation
 
@@ -52,11 +53,10 @@ class SequentialEngine(Inbox):
         plan = generation.plan
 
         def choose(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            row = Row(plan.sampling, ids[0].cpu().numpy(), len(plan.prompt_ids))
-            [token] = sample(scores, [row])
+            [token] = sample(scores, rows_for(plan, ids[0].tolist(), [], generation.matcher))
             if isinstance(token, EngineError):
                 self._check_device()
-            generation.add(token)
+            generation.add(token, *odds_of(scores, [token], [plan.logprobs]))
             on_step()
             forced = torch.zeros_like(scores)
             forced[0, token if isinstance(token, int) else 0] = 1

@@ -20,6 +20,7 @@ from lmworker.settings import Settings
 
 log = logging.getLogger(__name__)
 _UNSTATED_CONTEXT = 8192
+_LATE_TOKENS = 64
 
 
 class Limits(NamedTuple):
@@ -60,10 +61,13 @@ def trial_step(runner: Runner, sample: Sampler, limits: Limits) -> None:
     Its results are of no use, so all its pages are the same one.
     """
     runner.allocate(1)
-    spans, left = [], UNDISTURBED * limits.step_tokens
+    torch.cuda.empty_cache()  # of what loading, joining or quantizing the weights has freed
+    spans, left = list[Span](), UNDISTURBED * limits.step_tokens
     while left > 0 and len(spans) < limits.capacity:
         spans.append(_span(min(left, limits.context), 0))
         left -= limits.context
+    late = min(_LATE_TOKENS, limits.context)
+    spans.append(_span(late, 0, limits.context - late))
     width = min(limits.context, limits.stream_tokens // limits.capacity)
     spans += [_span(width, width)] * limits.capacity
     how = Sampling(top_k=50, top_p=0.9, repetition_penalty=1.1)
@@ -101,7 +105,7 @@ def _stated_context(model: Any) -> int | None:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
-def _span(tokens: int, outputs: int) -> Span:
+def _span(tokens: int, outputs: int, start: int = 0) -> Span:
     sequence = Sequence([])
-    sequence.pages = [0] * pages_for(tokens)
-    return Span(sequence, 0, [0] * tokens, outputs)
+    sequence.pages = [0] * pages_for(start + tokens)
+    return Span(sequence, start, [0] * tokens, outputs)

@@ -1,29 +1,106 @@
 """What the runtime asks of a tokenizer and its chat format."""
 
-from collections.abc import Sequence
-from typing import Protocol
+import functools
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol, Self
 
-from lmworker.requests import RenderFields
-from lmworker.results import RenderResult, SpecialToken
+from lmworker.errors import Unsupported
 
 
-class Renderer(Protocol):
+class ModelFiles(Protocol):
+    """A model's folder, or its repository on the hub."""
+
+    def file(self, name: str) -> Path | None:
+        """Where a file lies, if the model has it."""
+
+    def tokenizer(self) -> Any:
+        """The model's tokenizer, as transformers loads it."""
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Messages and tools in OpenAI's shape, with a tool call's arguments as an object.
+
+    Content is one string, unless the renderer `places_images` and the message has one.
+    """
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool = True
+    primer: str = ""
+    variables: dict[str, Any] = field(default_factory=dict)
+    """Values for some of the renderer's `variables`."""
+
+
+class Prompt(NamedTuple):
+    """A conversation as the model reads it."""
+
+    text: str
+    token_ids: list[int]
+
+
+class Renderer(ABC):
     """Any thread may call any method at any time."""
 
-    has_template: bool
-    special_tokens: dict[str, SpecialToken]
-    special_ids: frozenset[int]
-    longest_token: int
+    has_template = True
+    places_images = False
+    variables: frozenset[str] = frozenset()
+    """The names that `template_kwargs` may set."""
+    controls: Mapping[str, int] = MappingProxyType({})
+    """The tokens that stand for structure, not for text."""
+    roles: Mapping[str, str] = MappingProxyType({})
+    """The text of those that are the `bos`, `eos`, `pad` and `unk` tokens."""
+    special_ids: frozenset[int] = frozenset()
+    """The controls that `skip_special_tokens` hides."""
+    end_ids: frozenset[int] = frozenset()
+    """What ends an answer, beside the end tokens of the model's own config."""
+    longest_token = sys.maxsize
     """The most characters that one token stands for."""
 
-    def render(self, request: RenderFields) -> RenderResult:
-        """A conversation as the model reads it. Control tokens in its text stay text."""
+    @classmethod
+    @abstractmethod
+    def load(cls, files: ModelFiles, template: str | None) -> Self:
+        """Read a model's files. `template` is the text of the setting `chat_template`."""
 
+    @abstractmethod
+    def render(self, conversation: Conversation) -> Prompt:
+        """The prompt, or raise `InvalidRequest`. Control tokens in the input stay text."""
+
+    @abstractmethod
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """A whole text as written, with at most one BOS at its start."""
 
-    def encode_continuation(self, text: str) -> list[int]:
-        """Text that follows other ids, without the space that some tokenizers put first."""
-
+    @abstractmethod
     def decode(self, token_ids: Sequence[int]) -> str:
         """Ids as text, special ones included. An incomplete character is U+FFFD."""
+
+    @abstractmethod
+    def vocabulary(self) -> Mapping[str, int]:
+        """A name for every token. Workers compare these before one continues another's job."""
+
+    def grammar_tokenizer(self, size: int, end_ids: list[int]) -> Any:
+        """An `llguidance.LLTokenizer` of `size` tokens, for constrained output."""
+        raise Unsupported("its renderer gives no tokens to match against")
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Text that follows other ids. An anchor takes the space that some tokenizers put first."""
+        for anchor in ("\n", "a") if text else ():
+            head, whole = self.encode(anchor, False), self.encode(anchor + text, False)
+            if whole[: len(head)] == head:
+                return whole[len(head) :]
+        return self.encode(text, False) if text else []
+
+    def spell(self, token: int) -> str:
+        """One token's text in the middle of an answer, where it keeps its leading space."""
+        ids, text = self._anchor
+        return self.decode([*ids, token]).removeprefix(text)
+
+    @functools.cached_property
+    def _anchor(self) -> tuple[list[int], str]:
+        ids = self.encode("a", False)
+        return ids, self.decode(ids)

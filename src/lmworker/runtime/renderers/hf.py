@@ -1,77 +1,88 @@
 """Prompts from a Hugging Face tokenizer and its Jinja chat template."""
 
 import copy
+import dataclasses
 import functools
+import inspect
+import itertools
 import re
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Self
 
 import jinja2
+from llguidance.hf import from_tokenizer
+from transformers.utils.chat_template_utils import mark_control_tokens
 
 from lmworker.errors import ConfigError, InvalidRequest, Unsupported
-from lmworker.requests import Message, RenderFields
-from lmworker.results import RenderResult, SpecialToken
+from lmworker.runtime.renderers.base import Conversation, ModelFiles, Prompt, Renderer
 
 _PLAIN = (
-    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}\n\n"
+    "{% for message in messages %}{{ raise_exception('no tools') if message.role == 'tool' }}"
+    "{{ message.role | capitalize }}: {{ message.content }}\n\n"
     "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 _PLAIN_LABEL = re.compile(r"(?<=[\r\n])(?=(?:System|User|Assistant):)")
 _LONG_TEXT = 20_000
 
 
-class HFRenderer:
+class HFRenderer(Renderer):
     """Uses the model's template, another one, or plain role labels if there is neither."""
 
     def __init__(self, tokenizer: Any, template: str | None = None) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._template = tokenizer, template
         self._short_lock, self._long_lock = threading.Lock(), threading.Lock()
         self._decode = getattr(tokenizer, "backend_tokenizer", tokenizer).decode
         self.has_template = bool(template is not None or tokenizer.chat_template)
-        if template is None and not self.has_template:
+        if not self.has_template:
             adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
             self._template = "{{ bos_token }}" * adds_bos + _PLAIN
-        else:
-            self._template = tokenizer.get_chat_template() if template is None else template
-        self.special_tokens = {
-            role: SpecialToken(id=getattr(tokenizer, f"{role}_token_id"), text=text)
-            for role in ("bos", "eos", "pad", "unk")
-            if (text := getattr(tokenizer, f"{role}_token"))
-        }
-        added = tokenizer.added_tokens_decoder.items()
-        marked = [token_id for token_id, token in added if token.special]
-        self.special_ids = frozenset([*tokenizer.all_special_ids, *marked])
-        self.longest_token = max(map(len, tokenizer.get_vocab()), default=1)
+        self._read_tokens(tokenizer)
+        self._appends_primer = False
         if template is not None:
             self._check_template()
+        # A model may have a second template, for conversations with tools.
+        sources = {tokenizer.get_chat_template(self._template, tools) for tools in (None, ())}
+        taken = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
+        self.variables = frozenset(_names_read(sources) - (taken - {"documents"}))
+        self._appends_primer = self._loses_the_system_message_to_a_primer()
 
-    def render(self, request: RenderFields) -> RenderResult:
+    @classmethod
+    def load(cls, files: ModelFiles, template: str | None) -> Self:
+        """From the tokenizer that transformers finds."""
+        renderer = cls(files.tokenizer(), template)
+        if not renderer.encode("a", False):
+            raise ConfigError("renderer: the model has no tokenizer files; none takes token ids")
+        return renderer
+
+    def render(self, conversation: Conversation) -> Prompt:
         """A conversation as the model reads it."""
-        messages = [self._plain(message, at) for at, message in enumerate(request["messages"])]
-        if primer := request.get("primer", ""):
-            messages.append({"role": "assistant", "content": primer})
+        messages, primer = conversation.messages, conversation.primer
+        if primer and self._appends_primer:
+            text, ids = self.render(dataclasses.replace(conversation, primer=""))
+            return Prompt(text + primer, ids + self._encode_as_text(primer))
+        messages = messages + [{"role": "assistant", "content": primer}] * bool(primer)
+        if not self.has_template:
+            messages = [{**m, "content": _PLAIN_LABEL.sub(" ", m["content"])} for m in messages]
+        inputs = {"conversation": messages, "tools": conversation.tools, **conversation.variables}
         options = {
             "chat_template": self._template,
-            "add_generation_prompt": request.get("add_generation_prompt", True) and not primer,
+            "add_generation_prompt": conversation.add_generation_prompt and not primer,
             "continue_final_message": bool(primer),
         }
         try:
-            with self._borrow(sum(len(message["content"]) for message in messages)) as tokenizer:
-                apply = functools.partial(tokenizer.apply_chat_template, messages, **options)
-                text = apply(tokenize=False)
-                ids = apply(sanitize_control_tokens=True, return_dict=False)
-        except (jinja2.TemplateError, ValueError, TypeError) as error:
+            text = self._tokenizer.apply_chat_template(**inputs, **options, tokenize=False)
+            marked = {name: self._mark_keys(value) for name, value in inputs.items()}
+            with self._borrow(len(text)) as tokenizer:
+                ids = tokenizer.apply_chat_template(
+                    **marked, **options, sanitize_control_tokens=True, return_dict=False
+                )
+        except Exception as error:  # a template is a program, and can raise anything
             # transformers quotes the whole conversation after its first line.
             cause = str(error).partition("\n")[0][:300]
             raise InvalidRequest(f"messages: the chat template refuses them: {cause}") from None
-        # A template that trims its messages takes the primer's last spaces with it.
-        if text == text.rstrip() and (spaces := primer[len(primer.rstrip()) :]):
-            text, ids = text + spaces, ids + self.encode_continuation(spaces)
-        return RenderResult(
-            formatted_prompt=text, template_applied=self.has_template, token_ids=ids, primer=primer
-        )
+        return Prompt(text, ids)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """A whole text as written, with at most one BOS at its start."""
@@ -83,18 +94,50 @@ class HFRenderer:
             doubled = ids[:2] == [tokenizer.bos_token_id] * 2 and not text.startswith(bos * 2)
         return ids[1:] if doubled else ids
 
-    def encode_continuation(self, text: str) -> list[int]:
-        """Text that follows other ids. An anchor takes the space that some tokenizers put first."""
-        for anchor in ("\n", "a") if text else ():
-            head, whole = self.encode(anchor, False), self.encode(anchor + text, False)
-            if whole[: len(head)] == head:
-                return whole[len(head) :]
-        return self.encode(text, False) if text else []
-
     def decode(self, token_ids: Sequence[int]) -> str:
         """Ids as text, special ones included."""
         text: str = self._decode(list(token_ids), skip_special_tokens=False)
         return text
+
+    def vocabulary(self) -> Mapping[str, int]:
+        """The tokenizer's own names."""
+        return dict(self._tokenizer.get_vocab())
+
+    def grammar_tokenizer(self, size: int, end_ids: list[int]) -> Any:
+        """The same tokenizer, for llguidance."""
+        try:
+            return from_tokenizer(self._tokenizer, max(size, len(self._tokenizer)), end_ids)
+        except ValueError as error:
+            raise Unsupported(f"llguidance cannot read its tokenizer: {error}") from None
+
+    def _read_tokens(self, tokenizer: Any) -> None:
+        added = tokenizer.added_tokens_decoder.items()
+        marked = [token_id for token_id, token in added if token.special]
+        self.special_ids = frozenset([*tokenizer.all_special_ids, *marked])
+        self.controls = {
+            token.content: token_id for token_id, token in added if not token.content.isspace()
+        }
+        named = {role: getattr(tokenizer, f"{role}_token") for role in ("bos", "eos", "pad", "unk")}
+        self.roles = {role: text for role, text in named.items() if text}
+        self.end_ids = frozenset({tokenizer.eos_token_id} - {None})
+        self.longest_token = max(map(len, tokenizer.get_vocab()), default=1)
+        longest_first = sorted(self.controls, key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def _mark_keys(self, value: Any) -> Any:
+        """transformers keeps the control tokens in values as text, but not those in keys."""
+        if isinstance(value, dict):
+            return {
+                mark_control_tokens(key, self._control): self._mark_keys(item)
+                for key, item in value.items()
+            }
+        return list(map(self._mark_keys, value)) if isinstance(value, list) else value
+
+    def _encode_as_text(self, text: str) -> list[int]:
+        """A control token that is encoded in two halves is only its characters."""
+        cuts = [0, *(found.start() + 1 for found in self._control.finditer(text)), len(text)]
+        pieces = (text[start:end] for start, end in itertools.pairwise(cuts))
+        return [token for piece in pieces for token in self.encode_continuation(piece)]
 
     @contextmanager
     def _borrow(self, characters: int) -> Iterator[Any]:
@@ -114,28 +157,28 @@ class HFRenderer:
         with self._short_lock:
             return copy.deepcopy(self._tokenizer)
 
-    def _plain(self, message: Message, at: int) -> dict[str, str]:
-        """A message with its content as one string, which every template can read."""
-        role, content = message["role"], message.get("content") or ""
-        if role == "tool" or message.get("tool_calls"):
-            raise Unsupported(f"messages[{at}]: this worker does not offer tool calls")
-        if isinstance(content, list):
-            if other := [part["type"] for part in content if part["type"] != "text"]:
-                raise Unsupported(f"messages[{at}].content: this model reads no {other[0][:64]!a}")
-            content = "".join(part["text"] for part in content)
-        if role == "developer" and role not in self._template:
-            role = "system"
-        if not self.has_template:
-            content = _PLAIN_LABEL.sub(" ", content)
-        name = message.get("name")
-        return {"role": role, "content": content, **({"name": name} if name else {})}
-
     def _check_template(self) -> None:
         text = "What is the time?"
         try:
-            prompt = self.render({"messages": [{"role": "user", "content": text}]})
+            prompt = self.render(Conversation([{"role": "user", "content": text}]))
         except InvalidRequest as error:
             cause = error.message.partition("them: ")[2]
             raise ConfigError(f"chat_template: fails on a single user message: {cause}") from None
-        if text not in prompt.formatted_prompt:
+        if text not in prompt.text:
             raise ConfigError("chat_template: leaves the user's message out of the prompt")
+
+    def _loses_the_system_message_to_a_primer(self) -> bool:
+        """Mistral's templates write it only if the user's message is the last."""
+        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+        with suppress(InvalidRequest):
+            plain, primed = (self.render(Conversation(messages, primer=p)) for p in ("", "Oh"))
+            return "Be brief." in plain.text and "Be brief." not in primed.text
+        return False
+
+
+def _names_read(sources: set[str]) -> set[str]:
+    """The variables that templates read. The `generation` tag is transformers' own."""
+    jinja = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
+    trees = [jinja.parse(re.sub(r"\{%-?\s*(end)?generation\s*-?%}", "", each)) for each in sources]
+    names = [name for tree in trees for name in tree.find_all(jinja2.nodes.Name)]
+    return {name.name for name in names if name.ctx == "load"}

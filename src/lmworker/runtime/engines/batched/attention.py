@@ -13,6 +13,8 @@ from lmworker.runtime.engines.batched.sequence import Span
 
 # What these arguments ask for would silently be left out.
 _NOT_COMPUTED = ("softcap", "s_aux", "sinks", "position_bias", "alibi", "indices")
+_MOST_SCORES = 2**27
+"""For one call of SDPA. Late in a long prompt, a whole chunk's mask would take gigabytes."""
 
 
 class Unpackable(Exception):
@@ -47,11 +49,12 @@ class Pool:
 
 
 class _Group(NamedTuple):
-    """Spans that one call of SDPA serves."""
+    """Spans that SDPA serves together."""
 
     rows: torch.Tensor  # [spans, queries]: places in the packed row
     slots: torch.Tensor  # [spans, keys]
-    visible: torch.Tensor  # [spans, 1, queries, keys]
+    query_positions: torch.Tensor  # [spans, queries]
+    key_positions: torch.Tensor  # [spans, keys]
 
 
 class PackedStep:
@@ -83,14 +86,19 @@ class PackedStep:
         if window not in self._groups:
             self._groups[window] = self._plan(window)
         output = query.new_empty(len(query), heads, value_width)
-        for rows, slots, visible in self._groups[window]:
-            q, k, v = _gather(query, rows), _gather(keys, slots), _gather(values, slots)
-            # With a mask, CUDA's frugal kernel takes no grouped queries, and the other one holds
-            # every score. So the heads of a group pose as more queries of one head.
-            q = q.reshape(len(rows), kv_heads, -1, width)
-            mask = visible.repeat(1, 1, heads // kv_heads, 1)
-            attended = scaled_dot_product_attention(q, k, v, mask, scale=scale)
-            output[rows] = attended.reshape(len(rows), heads, -1, value_width).transpose(1, 2)
+        for group in self._groups[window]:
+            k, v = _gather(keys, group.slots), _gather(values, group.slots)
+            size = max(1, _MOST_SCORES // (heads * group.slots.numel()))
+            slices = group.rows.split(size, 1), group.query_positions.split(size, 1)
+            for rows, positions in zip(*slices, strict=True):
+                # With a mask, CUDA's frugal kernel takes no grouped queries, and the other one
+                # holds every score. So the heads of a group pose as more queries of one head.
+                q = _gather(query, rows).reshape(len(rows), kv_heads, -1, width)
+                now = positions.repeat(1, heads // kv_heads)[:, None, :, None]
+                then = group.key_positions[:, None, None, :]
+                visible = (then <= now) & (then > now - window) if window else then <= now
+                attended = scaled_dot_product_attention(q, k, v, visible, scale=scale)
+                output[rows] = attended.reshape(len(rows), heads, -1, value_width).transpose(1, 2)
         return output
 
     def _plan(self, window: int | None) -> list[_Group]:
@@ -110,10 +118,10 @@ class PackedStep:
         slots = [
             self._slots[i].take(row, mode="clip") for i, row in zip(members, positions, strict=True)
         ]
-        ages = (starts[:, None] + steps)[:, None, :, None] - positions[:, None, None, :]
-        visible = (ages >= 0) & (ages < window) if window else ages >= 0
         rows = np.array([self.offsets[index] for index in members])[:, None] + steps
-        return _Group(self._tensor(rows), self._tensor(np.stack(slots)), self._tensor(visible))
+        return _Group(
+            *map(self._tensor, (rows, np.stack(slots), starts[:, None] + steps, positions))
+        )
 
     def _tensor(self, values: NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(values).to(self._device)

@@ -10,10 +10,11 @@ from lmworker.runtime.engines.batched.runner import Runner
 from lmworker.runtime.engines.batched.scheduler import Scheduler
 from lmworker.runtime.engines.batched.sequence import Sequence, Span
 from lmworker.runtime.engines.inbox import Inbox
+from lmworker.runtime.engines.logprobs import odds_of
 from lmworker.runtime.engines.penalties import rows_for
 from lmworker.runtime.engines.sampler import Sampler
 from lmworker.runtime.engines.speculation.speculator import Speculator
-from lmworker.runtime.generation import Generation
+from lmworker.runtime.generation import Generation, Odds
 
 log = logging.getLogger(__name__)
 
@@ -90,29 +91,30 @@ class BatchedEngine(Inbox):
         self.runner.run([Span(self._canary, 0, [0], 1)]).cpu()
 
     def _deliver(self, spans: list[Span], logits: torch.Tensor) -> None:
-        rows = []
+        rows, counts = [], []
         for span in spans:
             if span.outputs:
-                plan = self._generations[span.sequence].plan
-                rows += rows_for(plan, span.sequence.ids, span.guesses)
+                job = self._generations[span.sequence]
+                rows += rows_for(job.plan, span.sequence.ids, span.guesses, job.matcher)
+                counts += [job.plan.logprobs] * span.outputs
         chosen = self._sample(logits, rows) if rows else []
         # A GPU reports a fault of the forward pass only once the sampler waits for it.
         if any(isinstance(token, EngineError) for token in chosen):
             self._check_device()
-        tokens = iter(chosen)
+        tokens = zip(chosen, odds_of(logits, chosen, counts), strict=True)
         for span in spans:
             kept = self._accept(span, [next(tokens) for _ in range(span.outputs)])
             self.scheduler.table.advance(span.sequence, span.end - len(span.guesses) + kept)
             if self.speculator and span.guesses:
                 self.speculator.learn(span, kept)
 
-    def _accept(self, span: Span, tokens: list[int | EngineError]) -> int:
+    def _accept(self, span: Span, tokens: list[tuple[int | EngineError, Odds | None]]) -> int:
         """Add tokens up to the first that was guessed wrong. Return how many guesses were right."""
         generation, guesses = self._generations[span.sequence], span.guesses
         if not generation.token_ids:
             generation.cached_tokens = span.sequence.cached or 0
-        for kept, token in enumerate(tokens):
-            generation.add(token)
+        for kept, (token, odds) in enumerate(tokens):
+            generation.add(token, odds)
             if isinstance(token, int):
                 span.sequence.ids.append(token)
             if guesses[kept : kept + 1] != [token]:

@@ -23,7 +23,7 @@ def climb(
             checks.check_attention(kind, model.dtype, model.device)
         probe.check(runner := TritonRunner(plain, forward))
         best = runner
-    if best is plain:
+    if not features["triton_attention"]:
         return plain
     if not llama.obstacle(model):
         with trying("fused_layers", features):

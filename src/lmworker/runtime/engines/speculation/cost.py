@@ -30,7 +30,7 @@ class Cost(NamedTuple):
 
         def seconds(count: int) -> float:
             began = time.perf_counter()
-            runner.run([Span(sequence, 0, sample_ids[:count], count)]).cpu()
+            runner.run([Span(sequence, 0, sample_ids[:count], count)])[0, 0].item()
             return time.perf_counter() - began
 
         one, many = (min(seconds(count) for _ in range(_TRIES)) for count in (1, _MANY))

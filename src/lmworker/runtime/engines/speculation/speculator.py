@@ -39,13 +39,16 @@ class Speculator:
         least_odds = max(_LEAST_ODDS, self.cost.per_token * len(streams) / self.cost(len(streams)))
         guesses, unsure = {}, {}
         for sequence in streams:
-            room = jobs[sequence].plan.max_tokens - len(jobs[sequence].token_ids) - 1
-            lookup = self._lookup(sequence)
+            room, lookup = _room(jobs[sequence]), self._lookup(sequence)
             guesses[sequence] = lookup.guess(min(room, MOST_GUESSES), least_odds)
-            if lookup.odds < _SURE_ENOUGH:
+            if lookup.odds < _SURE_ENOUGH and not jobs[sequence].matcher:
                 unsure[sequence] = room
         self._drafted = self._draft(unsure, len(streams), jobs)
         guesses |= self._drafted
+        for sequence in streams:
+            if matcher := jobs[sequence].matcher:
+                most = min(_room(jobs[sequence]), MOST_GUESSES)
+                guesses[sequence] = matcher.guesses(guesses[sequence])[:most]
         return [self._with(span, guesses.get(span.sequence, [])) for span in spans]
 
     def learn(self, span: Span, kept: int) -> None:
@@ -78,3 +81,7 @@ class Speculator:
         if not guesses or not self._table.grow(span.sequence, span.end + len(guesses)):
             return span
         return Span(span.sequence, span.start, span.ids + guesses, 1 + len(guesses))
+
+
+def _room(job: Generation) -> int:
+    return job.plan.max_tokens - len(job.token_ids) - 1

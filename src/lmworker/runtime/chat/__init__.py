@@ -1,0 +1,1 @@
+"""A chat request to a prompt, whichever renderer writes it."""

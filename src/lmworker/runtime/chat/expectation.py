@@ -1,0 +1,101 @@
+"""What form an answer to a conversation will take, which its reader and its grammar both follow."""
+
+from collections.abc import Sequence
+
+from lmworker.errors import Unsupported
+from lmworker.plan import ReplyShape
+from lmworker.results import SpecialToken
+from lmworker.runtime.chat import prompted_tools
+from lmworker.runtime.chat.traits import Traits
+from lmworker.runtime.constraints.schemas import text_parameters
+from lmworker.runtime.renderers.base import Renderer
+from lmworker.runtime.replies.formats import CALL_FORMATS, HARMONY_THINKING
+from lmworker.tools import Tool
+
+_ALSO_READ = {"llama3": ["<|python_tag|>"], "mistral_v11": ["[CALL_ID]"]}
+_PROMPT_END = 16
+
+
+class Expectations:
+    """The part of that which depends on the model alone is worked out once."""
+
+    def __init__(self, renderer: Renderer, traits: Traits) -> None:
+        self._renderer, self._thinking = renderer, traits.thinking
+        self.call_format = traits.call_format if traits.reads_tools else prompted_tools.FORMAT
+        self.many_calls = traits.reads_tools and not traits.restrictions["single_tool_call"]
+        self._is_harmony = traits.thinking == HARMONY_THINKING
+        enders = self._tokens_in(["<|call|>", "<|return|>"] if self._is_harmony else [])
+        self.end_ids = frozenset(enders.values())
+        """The tokens that end an answer in this format."""
+        form = CALL_FORMATS.get(self.call_format or "")
+        strings = [*(form.strings if form else ()), *_ALSO_READ.get(self.call_format or "", ())]
+        call_tokens = self._tokens_in(strings) | enders
+        # The model reads the special tokens of prompted tools as text, so it writes them as text.
+        self._tokens = self._tokens_in(self._thinking or ()) | {
+            text: token
+            for text, token in call_tokens.items()
+            if traits.reads_tools or token not in renderer.special_ids
+        }
+
+    def shape(
+        self,
+        prompt_ids: list[int],
+        tools: Sequence[Tool],
+        is_primed: bool,
+        is_constrained: bool,
+        is_strict: bool,
+    ) -> ReplyShape | None:
+        """None if the answer is text alone. `tools` are those that it may call."""
+        if tools and self.call_format is None:
+            raise Unsupported(
+                "tools: this model writes calls in a format that lmworker cannot read; "
+                "tool_choice none returns them as text"
+            )
+        thinking, ending = self._thinking, ""
+        if thinking and not self._is_harmony:
+            ending = self._renderer.decode(prompt_ids[-_PROMPT_END:]).rstrip()
+            # Constrained text that spells the marker out must not be taken for reasoning.
+            is_ambiguous = is_constrained and thinking[0] not in self._tokens
+            is_past = is_primed or ending.endswith(thinking[1])
+            if is_past or (is_ambiguous and not ending.endswith(thinking[0])):
+                thinking = None
+        if not (thinking or tools):
+            return None
+        return ReplyShape(
+            thinking=thinking,
+            is_thinking=bool(thinking and ending.endswith(thinking[0])),
+            is_harmony=self._is_harmony,
+            is_primed=is_primed,
+            calls=self.call_format if tools else None,
+            calls_follow_text=not is_constrained,
+            tools={tool["function"]["name"]: text_parameters(tool, is_strict) for tool in tools},
+            tokens=self._tokens,
+        )
+
+    def call_opener(self) -> int | None:
+        """The one token that starts every call, if there is one."""
+        form = CALL_FORMATS.get(self.call_format or "")
+        return self._tokens.get(form.opener) if form else None
+
+    def special_tokens(self) -> dict[str, SpecialToken]:
+        """The tokens with a role, and the markers around reasoning and calls."""
+        texts = dict(self._renderer.roles)
+        if self._thinking:
+            texts["think_start"], texts["think_end"] = self._thinking
+        if form := CALL_FORMATS.get(self.call_format or ""):
+            closer = "<|call|>" if self._is_harmony else form.closer
+            texts["tool_call_start"], texts["tool_call_end"] = form.opener, closer
+        found = {}
+        for role, text in texts.items():
+            if ids := self._renderer.encode_continuation(text):
+                found[role] = SpecialToken(text=text, id=None if ids[1:] else ids[0], ids=ids)
+        return found
+
+    def _tokens_in(self, strings: Sequence[str]) -> dict[str, int]:
+        """To llguidance, an added token in angle brackets is special too: no text can spell it."""
+        return {
+            text: token
+            for text, token in self._renderer.controls.items()
+            if (token in self._renderer.special_ids or text[0] + text[-1] == "<>")
+            and any(text in string for string in strings)
+        }

@@ -1,0 +1,109 @@
+"""Turns a request's chat fields into a prompt, and refuses what its format would drop."""
+
+from typing import Any
+
+from lmworker.errors import InvalidRequest, Unsupported
+from lmworker.requests import Message, RenderFields
+from lmworker.results import RenderResult
+from lmworker.runtime.chat.prompted_tools import with_prompted_tools
+from lmworker.runtime.chat.traits import Traits
+from lmworker.runtime.renderers.base import Conversation, Renderer
+from lmworker.tools import arguments_of
+
+_SWITCHES = ("enable_thinking", "thinking")
+
+
+class Prompter:
+    """Any thread may call it."""
+
+    def __init__(self, renderer: Renderer, traits: Traits) -> None:
+        self._renderer, self._traits = renderer, traits
+        names = ("reasoning_effort", *_SWITCHES)
+        self.effort_variable = next((name for name in names if name in renderer.variables), None)
+
+    def render(self, request: RenderFields) -> RenderResult:
+        """The prompt for a conversation."""
+        renderer, traits = self._renderer, self._traits
+        primer, opens = request.get("primer", ""), request.get("add_generation_prompt", True)
+        if primer and not opens:
+            raise InvalidRequest("primer: opens the answer, so add_generation_prompt must be true")
+        messages = [self._plain(message, at) for at, message in enumerate(request["messages"])]
+        tools = offered = request.get("tools") or None
+        if not traits.reads_tools and (tools or "tool" not in traits.roles):
+            has_system = "system" in traits.roles
+            messages, offered = with_prompted_tools(messages, tools or [], has_system), None
+        conversation = Conversation(messages, offered, opens, primer, self._variables(request))
+        self._refuse_what_would_be_dropped(messages)
+        text, ids = renderer.render(conversation)
+        # A format that trims its messages takes the primer's last spaces with it.
+        if text == text.rstrip() and (spaces := primer[len(primer.rstrip()) :]):
+            text, ids = text + spaces, ids + renderer.encode_continuation(spaces)
+        return RenderResult(
+            formatted_prompt=text,
+            template_applied=renderer.has_template,
+            token_ids=ids,
+            primer=primer,
+            tools=tools,
+        )
+
+    def _plain(self, message: Message, at: int) -> dict[str, Any]:
+        """A message in the one shape that every template can read."""
+        role, place = message["role"], f"messages[{at}]"
+        if role == "developer" and role not in self._traits.roles:
+            role = "system"
+        plain: dict[str, Any] = {"role": role, "content": self._content(message, place)}
+        plain |= {key: value for key in ("name", "tool_call_id") if (value := message.get(key))}
+        if reasoning := message.get("reasoning_content") or message.get("reasoning"):
+            plain["reasoning_content"] = reasoning
+        for index, call in enumerate(message.get("tool_calls") or ()):
+            arguments = arguments_of(call, f"{place}.tool_calls[{index}]")
+            function = {**call["function"], "arguments": arguments}
+            plain.setdefault("tool_calls", []).append({**call, "function": function})
+        return plain
+
+    def _content(self, message: Message, place: str) -> str | list[dict[str, str]]:
+        content = message.get("content") or ""
+        if isinstance(content, str):
+            return content
+        parts: list[dict[str, str]] = []
+        for part in content:
+            if part["type"] == "text":
+                # Joined, two parts could spell a control token that neither holds.
+                before = parts.pop()["text"] if parts and "text" in parts[-1] else ""
+                parts.append({"type": "text", "text": before + part["text"]})
+            elif part["type"] in ("image", "image_url") and self._renderer.places_images:
+                parts.append({"type": "image"})
+            else:
+                raise Unsupported(f"{place}.content: this model reads no {part['type'][:64]!a}")
+        return parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else parts
+
+    def _variables(self, request: RenderFields) -> dict[str, Any]:
+        variables = dict(request.get("template_kwargs", {}))
+        if unread := sorted(variables.keys() - self._renderer.variables):
+            raise Unsupported(f"template_kwargs: the chat template takes no {unread[0][:64]!a}")
+        if not ((effort := request.get("reasoning_effort")) and (name := self.effort_variable)):
+            return variables
+        value = effort != "none" if name in _SWITCHES else effort
+        for same in _SWITCHES if name in _SWITCHES else [name]:
+            if variables.get(same, value) != value:
+                raise InvalidRequest(f"reasoning_effort: contradicts template_kwargs.{same}")
+        return {**variables, name: value}
+
+    def _refuse_what_would_be_dropped(self, messages: list[dict[str, Any]]) -> None:
+        for at, message in enumerate(messages):
+            role = message["role"]
+            is_system = role in ("system", "developer")
+            breaks = {
+                "no_system_message": is_system,
+                "system_first_only": is_system and at > 0,
+                "alternating_turns": at > 0 and role == messages[at - 1]["role"] == "user",
+                "single_tool_call": len(message.get("tool_calls", ())) > 1,
+            }
+            for name in sorted(self._traits.drops):
+                if breaks[name]:
+                    raise Unsupported(
+                        f"messages[{at}]: the chat template would leave part of the conversation "
+                        f"out ({name})"
+                    )
+            if role == "tool" and role not in self._traits.roles:
+                raise Unsupported(f"messages[{at}]: the chat template takes no tool results")

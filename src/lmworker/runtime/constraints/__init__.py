@@ -1,0 +1,1 @@
+"""Constrained output and forced tool calls, on llguidance."""

@@ -1,0 +1,121 @@
+"""A request's constraint and its tools, as one grammar for the whole answer."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from lmworker.errors import Unsupported
+from lmworker.plan import Grammar, ReplyShape
+from lmworker.runtime.constraints.lark import ANY_TEXT, Lark, literal
+from lmworker.runtime.constraints.schemas import parameters_of, prepared
+from lmworker.runtime.replies.formats import (
+    AFTER_THINKING,
+    CALL_FORMATS,
+    HARMONY_ANSWER,
+    CallFormat,
+    Tags,
+)
+from lmworker.tools import Tool
+
+_RULE_OPTION = re.compile(r"^[ \t]*[\w?!-]+[ \t]*\[[^\]]*\b(max_tokens|temperature|stop)\s*=", re.M)
+_AROUND_TAGS = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
+_NOTES = {"title", "description", "$schema", "default", "examples"}
+_NOT_AN_OBJECT = r"/\s*[^{\s](?s:.*)/"
+
+
+def build(
+    field: str,
+    request: Mapping[str, Any],
+    shape: ReplyShape,
+    tools: Sequence[Tool],
+    must_call: bool,
+    many_calls: bool,
+) -> Grammar:
+    """Any reasoning, and then the text that `field` asks for, or calls of `tools`."""
+    lark, form = Lark(shape.tokens), CALL_FORMATS.get(shape.calls or "")
+    ways, text = [], None if must_call else _text(lark, field, request)
+    if form and not shape.is_primed:
+        calls = _calls(lark, form, tools, shape, many_calls)
+        may_lead = text == ANY_TEXT and form.opener and not shape.is_harmony
+        ways.append(f"{(lark.text_up_to if may_lead else lark.fixed)(form.opener)} {calls}")
+        text = _NOT_AN_OBJECT if text == ANY_TEXT and not form.opener else text
+    if text:
+        opens = shape.is_harmony and not shape.is_primed
+        ways.append(f"{lark.fixed(HARMONY_ANSWER)} {text}" if opens else text)
+    start = lark.rule(" | ".join(ways))
+    if shape.thinking and not shape.is_primed:
+        opener, closer = shape.thinking
+        rest = f"{lark.text_up_to(closer)} {'' if shape.is_harmony else literal(AFTER_THINKING)}"
+        start = (
+            f"{rest} {start}" if shape.is_thinking else f"({lark.fixed(opener)} {rest})? {start}"
+        )
+    return Grammar(field=field, source=lark.source(start))
+
+
+def _text(lark: Lark, field: str, request: Mapping[str, Any]) -> str:
+    match field:
+        case "json_schema":
+            return lark.nested("json_schema", prepared(request[field], field))
+        case "regex":
+            # Otherwise a digit could be of any script.
+            return lark.nested("lark_grammar", f"start: /{regex_to_lark(request[field], 'd')}/")
+        case "choices":
+            return lark.one_of(request[field])
+        case "grammar":
+            if option := _RULE_OPTION.search(request[field]):
+                raise Unsupported(f"grammar: a rule's own {option[1]} is not supported")
+            return lark.nested("lark_grammar", request[field])
+    return ANY_TEXT
+
+
+def _calls(
+    lark: Lark, form: CallFormat, tools: Sequence[Tool], shape: ReplyShape, many: bool
+) -> str:
+    """What follows a block's opener."""
+    ways = []
+    for tool in tools:
+        name, schema = tool["function"]["name"], parameters_of(tool)
+        if form.tags:
+            arguments = _tagged(lark, form.tags, schema, shape.tools[name])
+        else:
+            arguments = lark.nested("json_schema", prepared(schema, "tools"))
+        ways.append(f"{lark.fixed(form.head.replace('{name}', name))} {arguments}")
+    call = lark.rule(f"({' | '.join(ways)}) {lark.fixed(form.tail)}")
+    before, after = map(lark.fixed, (form.around[0], form.around[1] + form.closer))
+    joint = form.closer + "\n" + form.opener if form.joint is None else form.joint
+    more = (
+        f"({lark.fixed(joint)} {call})*" if many and (form.joint is not None or form.closer) else ""
+    )
+    return f"{before} {call} {more} {after}"
+
+
+def _tagged(lark: Lark, tags: Tags, schema: dict[str, Any], strings: list[str]) -> str:
+    """Each parameter in turn. A tag's value has a schema of its own, which has no root."""
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    other = sorted(schema.keys() - _AROUND_TAGS - _NOTES)
+    other += ["$ref"] * ('"$ref": "#"' in json.dumps(schema))
+    other += ["properties"] * (not isinstance(properties, dict))
+    other += ["required"] * (
+        not isinstance(required, list) or any(str(n) not in properties for n in required)
+    )
+    if other:
+        raise Unsupported(f"tools: this model's calls cannot be held to the keyword {other[0]}")
+    shared: dict[str, Any] = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    parts = ['""']
+    for name, own in properties.items():
+        if not re.fullmatch(r"[^\s<>\[\]\"]+", name):
+            raise Unsupported(f"tools: this model's calls cannot name a parameter {name[:64]!a}")
+        own = own if isinstance(own, dict) else {} if own else {"enum": []}
+        close = lark.fixed(tags.close)
+        if name not in strings:
+            value = f"{lark.nested('json_schema', prepared({**own, **shared}, 'tools'))} {close}"
+        elif isinstance(own.get("enum"), list):
+            value = f"{lark.one_of(text for text in own['enum'] if isinstance(text, str))} {close}"
+        else:
+            value = lark.text_up_to(tags.close)
+        tag = lark.fixed((tags.text if name in strings else tags.json).replace("{name}", name))
+        parts.append(f"({tag} {value}){'' if name in required else '?'}")
+    return " ".join(parts)

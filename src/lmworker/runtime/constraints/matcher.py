@@ -1,0 +1,63 @@
+"""Follows one answer through its grammar, and says which tokens may come next."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits
+
+from lmworker.errors import Error, InvalidRequest, Unsupported
+from lmworker.plan import Grammar
+
+_LIMITS = LLParserLimits(verbose_errors=False)
+_BEYOND_THE_LIBRARY = re.compile(
+    "Unimplemented|not supported|Unknown format|too (big|complex)|fuel"
+)
+
+
+class Matcher:
+    """Its state follows from the grammar and the tokens alone, so a takeover replays them."""
+
+    def __init__(self, tokenizer: Any, grammar: Grammar, primer: str) -> None:
+        """Compile on the caller's thread. llguidance lets other threads run meanwhile."""
+        self._field, self._ends = grammar.field, frozenset(tokenizer.eos_tokens)
+        self._matcher = LLMatcher(tokenizer, grammar.source, log_level=0, limits=_LIMITS)
+        if self._matcher.is_error():
+            raise self._fault()
+        if primer and not self._matcher.consume_tokens(tokenizer.tokenize_str(primer)):
+            raise InvalidRequest(
+                f"primer: is not the start of any answer that {self._field} allows"
+            )
+        self._matcher.compute_bitmask()  # the first is the slow one
+        if self._matcher.is_error():
+            raise self._fault()
+
+    def add(self, token: int) -> bool:
+        """Follow a token, and return whether nothing more can come."""
+        if not self._matcher.consume_token(token):
+            raise self._fault()
+        return self._matcher.is_stopped()
+
+    def guesses(self, others: list[int]) -> list[int]:
+        """The tokens that the grammar forces next, or else as many of `others` as it allows."""
+        guesses = self._matcher.compute_ff_tokens() or others
+        if self._ends.intersection(guesses):
+            return []
+        return guesses[: self._matcher.validate_tokens(guesses)] if guesses else []
+
+    def masks(self, guesses: Sequence[int]) -> list[bytes]:
+        """A bit for each token that may come next, and the same after each of `guesses`."""
+        masks = [self._matcher.compute_bitmask()]
+        for guess in guesses:
+            self._matcher.consume_token(guess)
+            masks.append(self._matcher.compute_bitmask())
+        if guesses:
+            self._matcher.rollback(len(guesses))
+        return masks
+
+    def _fault(self) -> Error:
+        cause = " ".join(self._matcher.get_error().split())[:400]
+        if "is not present in a registry" in cause:
+            return Unsupported(f"{self._field}: $ref must point inside the schema; none is fetched")
+        kind = Unsupported if _BEYOND_THE_LIBRARY.search(cause) else InvalidRequest
+        return kind(f"{self._field}: {cause}")

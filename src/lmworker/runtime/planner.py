@@ -1,0 +1,131 @@
+"""Settles all that a request leaves open."""
+
+import json
+import secrets
+from collections.abc import Iterable
+from typing import Any, NamedTuple, cast
+
+from lmworker.errors import ContextLength, InvalidRequest
+from lmworker.plan import Grammar, Plan, ReplyShape, Sampling
+from lmworker.requests import CONSTRAINTS, GenerateFields, RenderFields
+from lmworker.runtime.chat.expectation import Expectations
+from lmworker.runtime.chat.prompter import Prompter
+from lmworker.runtime.constraints import grammar
+from lmworker.runtime.facts import ModelFacts
+from lmworker.runtime.renderers.base import Renderer
+from lmworker.tools import Tool, chosen
+
+_DEFAULT_MAX_TOKENS = 256
+_BAN = -1e4
+
+
+class Rendered(NamedTuple):
+    """What a parent `render` has put in a prompt of ids."""
+
+    primer: str
+    tools: list[Tool]
+
+
+class Planner(NamedTuple):
+    """Any thread may call it."""
+
+    model: ModelFacts
+    context_length: int
+    renderer: Renderer
+    prompter: Prompter
+    expectations: Expectations
+
+    def plan(self, request: GenerateFields, parent: Rendered | None) -> Plan:
+        """The plan for a valid request."""
+        prompt_ids = self._prompt_ids(request)
+        room = self.context_length - len(prompt_ids)
+        if room < 1:
+            raise self._too_long(request, f"{len(prompt_ids)} tokens")
+        self.model.check_ids("logit_bias", map(int, request.get("logit_bias", ())))
+        self.model.check_ids("stop_token_ids", request.get("stop_token_ids", ()))
+        given = {name: value for name, value in request.items() if name in Sampling.model_fields}
+        defaults = {"seed": secrets.randbelow(2**31), **self.model.sampling_defaults}
+        primer = (parent.primer if parent else "") + request.get("primer", "")
+        tools = parent.tools if parent else request.get("tools", [])
+        is_chat = parent is not None or "messages" in request
+        reply, rules = self._form(request, prompt_ids if is_chat else None, tools, bool(primer))
+        opener = self.expectations.call_opener()
+        if tools and request.get("tool_choice") == "none" and opener is not None:
+            given["logit_bias"] = {opener: _BAN, **request.get("logit_bias", {})}
+        end_ids = () if request.get("ignore_eos") else self.model.end_ids
+        stop = request.get("stop", [])
+        return Plan(
+            model=self.model.name,
+            prompt_ids=prompt_ids,
+            sampling=Sampling.model_validate({**defaults, **given}),
+            max_tokens=min(room, request.get("max_tokens", _DEFAULT_MAX_TOKENS) or room),
+            end_ids=frozenset([*end_ids, *request.get("stop_token_ids", ())]),
+            stop=[stop] if isinstance(stop, str) else stop,
+            primer=primer,
+            skip_special_tokens=request.get("skip_special_tokens", True),
+            cache_salt=request.get("cache_salt", ""),
+            metadata=request.get("metadata"),
+            reply=reply,
+            grammar=rules,
+            logprobs=request.get("logprobs"),
+        )
+
+    def _form(
+        self, request: GenerateFields, chat_ids: list[int] | None, tools: list[Tool], primed: bool
+    ) -> tuple[ReplyShape | None, Grammar | None]:
+        """How the answer is read, and what it is held to. A raw prompt's answer is all text."""
+        mode, tools = chosen(request.get("tool_choice", "auto"), tools)
+        must_call = mode in ("required", "named")
+        field = next((name for name in CONSTRAINTS if name in request), None)
+        if must_call and (field or primed):
+            raise InvalidRequest(f"{field or 'primer'}: has no use when tool_choice forces a call")
+        is_constrained = must_call or field is not None
+        if must_call or (not field and any(tool["function"].get("strict") for tool in tools)):
+            field = "tools"
+        reply = None
+        if chat_ids is not None:
+            reply = self.expectations.shape(chat_ids, tools, primed, is_constrained, bool(field))
+        if field is None:
+            return reply, None
+        for name in ("ignore_eos", "stop_token_ids", *["stop"] * (field != "tools")):
+            if request.get(name):
+                raise InvalidRequest(f"{name}: would break what {field} promises; leave it out")
+        many = mode != "named" and self.expectations.many_calls
+        return reply, grammar.build(field, request, reply or ReplyShape(), tools, must_call, many)
+
+    def _prompt_ids(self, request: GenerateFields) -> list[int]:
+        # Tokenizing megabytes takes seconds, and their length alone can rule them out.
+        characters = sum(map(len, _texts(request)))
+        if characters > self.context_length * self.renderer.longest_token:
+            raise self._too_long(request, f"{characters} characters")
+        prompt, primer = request.get("prompt"), request.get("primer", "")
+        if prompt is None:
+            ids = self.prompter.render(cast(RenderFields, request)).token_ids
+        elif isinstance(prompt, str):
+            ids = self.renderer.encode(prompt + primer, request.get("add_special_tokens", True))
+        else:
+            ids = prompt + self.renderer.encode_continuation(primer)
+        if not ids:
+            raise InvalidRequest(f"{_input_name(request)}: empty, so there is nothing to continue")
+        self.model.check_ids(_input_name(request), ids)
+        return ids
+
+    def _too_long(self, request: GenerateFields, size: str) -> ContextLength:
+        return ContextLength(
+            f"{_input_name(request)}: {size} leave no room for an answer in a context of "
+            f"{self.context_length} tokens"
+        )
+
+
+def _input_name(request: GenerateFields) -> str:
+    return "prompt" if "prompt" in request else "messages"
+
+
+def _texts(request: GenerateFields) -> Iterable[str]:
+    texts: list[Any] = [request.get("prompt"), request.get("primer")]
+    texts += map(json.dumps, request.get("tools", ()))
+    for message in request.get("messages", ()):
+        content = message.get("content")
+        texts += [part.get("text") for part in content] if isinstance(content, list) else [content]
+        texts += map(json.dumps, message.get("tool_calls") or ())
+    return (text for text in texts if isinstance(text, str))

@@ -1,0 +1,75 @@
+"""What renderers share whose vocabulary is a table of bytes, outside transformers."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import llguidance
+
+from lmworker.runtime.renderers.base import Renderer
+
+
+class TableRenderer(Renderer):
+    """A subclass says how plain text splits into tokens, and how a conversation is laid out."""
+
+    opening = ""
+    """What the tokenizer puts before a text: SentencePiece's space."""
+
+    def __init__(
+        self, pieces: Sequence[bytes], controls: Mapping[str, int], roles: Mapping[str, str]
+    ) -> None:
+        """`pieces` has each token's bytes by its id. A control's are its text."""
+        self._pieces, self.controls, self.roles = pieces, controls, roles
+        self.special_ids = frozenset(controls.values())
+        self.end_ids = frozenset([controls[roles["eos"]]])
+        self.longest_token = max(map(len, pieces))
+        longest_first = sorted(controls, key=len, reverse=True)
+        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+
+    @abstractmethod
+    def encode_plain(self, text: str) -> list[int]:
+        """Text with no control token, and nothing put before it."""
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """A whole text as written, with at most one BOS at its start."""
+        bos = self.roles.get("bos")
+        first = (
+            [self.controls[bos]] if bos and add_special_tokens and not text.startswith(bos) else []
+        )
+        is_plain = text and not self._control.match(text)
+        return first + self.encode_continuation(self.opening + text if is_plain else text)
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Text that follows other ids."""
+        ids: list[int] = []
+        for at, piece in enumerate(self._control.split(text)):
+            ids += [self.controls[piece]] if at % 2 else self.encode_plain(piece)
+        return ids
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Ids as text. A model can have more ids than its tokenizer, and those have none."""
+        data = b"".join([self._pieces[token] for token in token_ids if token < len(self._pieces)])
+        return data.decode(errors="replace").removeprefix(self.opening)
+
+    def vocabulary(self) -> Mapping[str, int]:
+        """SentencePiece has two tokens for some bytes, so the id is part of the name."""
+        return {f"{token} {piece.hex()}": token for token, piece in enumerate(self._pieces)}
+
+    def grammar_tokenizer(self, size: int, end_ids: list[int]) -> Any:
+        """The same table, for llguidance."""
+        table = _Table(self, [*self._pieces, *[b""] * (size - len(self._pieces))], end_ids[0])
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(table), eos_token=end_ids)
+
+
+class _Table:
+    bos_token_id = None
+
+    def __init__(self, renderer: TableRenderer, pieces: list[bytes], end_id: int) -> None:
+        self.tokens = [piece or b"<unused>" for piece in pieces]
+        unused = [token for token, piece in enumerate(pieces) if not piece]
+        self.special_token_ids = [*renderer.special_ids, *unused]
+        self.eos_token_id, self._encode = end_id, renderer.encode_plain
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._encode(text.decode())

@@ -1,0 +1,106 @@
+"""A finished block of tool calls, as names and arguments."""
+
+import json
+import re
+import secrets
+import string
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lmworker.results import ToolCall
+from lmworker.runtime.replies.formats import CallFormat, Tags
+
+Found = Iterator[tuple[Any, Any]]
+_JSON = json.JSONDecoder(strict=False)
+_CALL_KEYS = {"name", "arguments", "parameters", "id", "type"}
+_NAME = r"([^\s<>\[\]\"]+)"
+
+
+class Unfinished(ValueError):
+    """The text stops inside a string, so what looked like the block's end was part of it."""
+
+
+def read_calls(body: str, form: CallFormat, tools: Mapping[str, list[str]]) -> list[ToolCall]:
+    """The calls between a block's opener and closer, or raise `ValueError`."""
+    found = _objects(body) if form.kind == "object" else _named(body, form, tools)
+    try:
+        calls = [tool_call(name, arguments, tools) for name, arguments in found]
+    except json.JSONDecodeError as error:
+        raise Unfinished if error.msg.startswith("Unterminated") else error from None
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+    if not calls:
+        raise ValueError("no call")
+    return calls
+
+
+def tool_call(name: Any, arguments: Any, tools: Mapping[str, Any]) -> ToolCall:
+    """A call in OpenAI's shape. Mistral's formats take back only ids of nine letters or digits."""
+    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    if not (isinstance(name, str) and name in tools and isinstance(arguments, dict)):
+        raise ValueError("not a call of a tool that was offered")
+    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    text.encode()  # an escape can spell half a character
+    call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
+
+
+def _objects(body: str) -> Found:
+    while body := body.lstrip(string.whitespace + ";"):
+        value, end = _JSON.raw_decode(body)
+        body = body[end:]
+        for call in value if isinstance(value, list) else [value]:
+            if not isinstance(call, dict) or call.keys() - _CALL_KEYS:
+                raise ValueError("not a call")
+            yield call.get("name"), call.get("arguments", call.get("parameters", {}))
+
+
+def _named(body: str, form: CallFormat, tools: Mapping[str, list[str]]) -> Found:
+    # Mistral's version 11 writes an id of its own after the name.
+    head = _pattern(form.head).replace(r"\[ARGS\]", r"(?:\[CALL_ID\]\w*)?\[ARGS\]")
+    while body.strip():
+        name, body = _take(head, body)
+        if form.tags:
+            arguments, body = _tagged(body, form.tags, tools.get(name, []))
+        else:
+            arguments, end = _JSON.raw_decode(body := body.lstrip())
+            body = body[end:]
+        body = _take(_pattern(form.tail), body)[1].lstrip().removeprefix(form.joint or "")
+        yield name, arguments
+
+
+def _tagged(body: str, tags: Tags, strings: list[str]) -> tuple[dict[str, Any], str]:
+    """Where one tag opens both kinds of value, the tool's schema tells which it is."""
+    arguments, close = {}, tags.close.strip()
+    as_text, as_json = (re.compile(_pattern(tag)) for tag in (tags.text, tags.json))
+    while opened := as_text.match(body) or as_json.match(body):
+        value, is_closed, body = body[opened.end() :].partition(close)
+        if not is_closed:
+            raise Unfinished
+        if tags.close.startswith("\n"):
+            value = value.removeprefix("\n").removesuffix("\n")
+        is_text = opened[1] in strings if tags.text == tags.json else opened.re is as_text
+        arguments[opened[1]] = value if is_text else _value(value, tags.text == tags.json)
+    return arguments, body
+
+
+def _value(text: str, may_be_text: bool) -> Any:
+    """Qwen3-Coder's template prints booleans and null as Python does."""
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        if may_be_text:
+            return text
+        raise ValueError("not JSON") from None
+
+
+def _pattern(fixed: str) -> str:
+    """Fixed text with any white space before and inside it, and a group for its `{name}`."""
+    words = (re.escape(word).replace(r"\{name\}", _NAME) for word in fixed.split())
+    return "".join(rf"\s*{word}" for word in words)
+
+
+def _take(pattern: str, body: str) -> tuple[str, str]:
+    if not (found := re.match(pattern, body)):
+        raise ValueError("not a call")
+    return found[found.lastindex or 0], body[found.end() :]

@@ -1,0 +1,105 @@
+"""How each family of models writes its reasoning and its tool calls."""
+
+from typing import Literal, NamedTuple
+
+Pair = tuple[str, str]
+
+
+class Tags(NamedTuple):
+    """Arguments as one tag each. `{name}` stands for the parameter's."""
+
+    text: str
+    """Opens a string, which is written as it is."""
+    json: str
+    """Opens any other value."""
+    close: str
+
+
+class CallFormat(NamedTuple):
+    """A block is `opener`, then calls with `joint` between them, then `closer`.
+
+    A call is `head` with the tool's `{name}` in it, then its arguments, then `tail`.
+    """
+
+    opener: str
+    head: str
+    tail: str
+    closer: str = ""
+    """Without one, the block runs to the end of the answer."""
+    joint: str | None = None
+    """Without one, a block has one call."""
+    kind: Literal["object", "named", "tags"] = "named"
+    """Whether the name is inside the JSON, before it, or before tagged arguments."""
+    tags: Tags | None = None
+    around: Pair = ("", "")
+    """What stands before the first call and after the last."""
+
+    @property
+    def strings(self) -> list[str]:
+        """All of its fixed text."""
+        return [self.opener, self.head, self.tail, self.closer, *(self.tags or ())]
+
+
+_NAME_AND_ARGUMENTS = '{"name": "{name}", "arguments": '
+_DSML = '<｜DSML｜parameter name="{name}" string='
+_QWEN_PARAMETER = "<parameter={name}>\n"
+
+CALL_FORMATS = {
+    "qwen3_coder": CallFormat(
+        *("<tool_call>", "\n<function={name}>\n", "</function>\n", "</tool_call>"),
+        kind="tags",
+        tags=Tags(_QWEN_PARAMETER, _QWEN_PARAMETER, "\n</parameter>\n"),
+    ),
+    "hermes": CallFormat(
+        "<tool_call>", "\n" + _NAME_AND_ARGUMENTS, "}\n", "</tool_call>", kind="object"
+    ),
+    "mistral_v11": CallFormat("[TOOL_CALLS]", "{name}[ARGS]", "", joint="[TOOL_CALLS]"),
+    "mistral": CallFormat(
+        "[TOOL_CALLS]", _NAME_AND_ARGUMENTS, "}", joint=", ", kind="object", around=("[", "]")
+    ),
+    "deepseek_v32": CallFormat(
+        "<｜DSML｜function_calls>",
+        head='<｜DSML｜invoke name="{name}">\n',
+        tail="</｜DSML｜invoke>\n",
+        closer="</｜DSML｜function_calls>",
+        joint="",
+        kind="tags",
+        tags=Tags(_DSML + '"true">', _DSML + '"false">', "</｜DSML｜parameter>\n"),
+        around=("\n", ""),
+    ),
+    "deepseek_v3": CallFormat(
+        opener="<｜tool▁calls▁begin｜>",
+        head="<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n```json\n",
+        tail="\n```<｜tool▁call▁end｜>",
+        closer="<｜tool▁calls▁end｜>",
+        joint="\n",
+    ),
+    "deepseek_v31": CallFormat(
+        opener="<｜tool▁calls▁begin｜>",
+        head="<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>",
+        tail="<｜tool▁call▁end｜>",
+        closer="<｜tool▁calls▁end｜>",
+        joint="",
+    ),
+    "gpt_oss": CallFormat(
+        "<|channel|>commentary to=", "functions.{name} <|constrain|>json<|message|>", ""
+    ),
+    "llama3": CallFormat("", '{"name": "{name}", "parameters": ', "}", kind="object"),
+}
+SIGNS = {
+    "qwen3_coder": r"<tool_call>\s*<function=NAME>",
+    "hermes": r'<tool_call>\s*\{"name": "NAME"',
+    "mistral_v11": r"\[TOOL_CALLS\]NAME\[",
+    "mistral": r'\[TOOL_CALLS\]\s*\[\{"name": "NAME"',
+    "deepseek_v32": r'<｜DSML｜function_calls>\s*<｜DSML｜invoke name="NAME"',
+    "deepseek_v3": r"<｜tool▁sep｜>NAME",
+    "deepseek_v31": r"<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>",
+    "gpt_oss": r"to=functions\.NAME",
+    "llama3": r'\{"name": "NAME", "parameters": \{"KEY"',
+}
+"""How to know each format from a rendered call of the tool NAME with the argument KEY."""
+
+THINKING: list[Pair] = [("<think>", "</think>"), ("[THINK]", "[/THINK]")]
+HARMONY_THINKING = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"
+HARMONY_ANSWER = "<|channel|>final<|message|>"
+AFTER_THINKING = "\n\n"

@@ -1,0 +1,51 @@
+"""An answer's tokens as text, reasoning and tool calls, with all that is held back."""
+
+from lmworker.answer import Answer
+from lmworker.plan import Plan
+from lmworker.runtime.decoder import Decoder
+from lmworker.runtime.renderers.base import Renderer
+from lmworker.runtime.replies.reader import ReplyReader
+from lmworker.runtime.stops import StopFilter
+
+
+class Transcript:
+    """Tokens go through the decoder, then the reader of a reply, then the filter of stops."""
+
+    def __init__(self, plan: Plan, renderer: Renderer) -> None:
+        self._ends = plan.end_ids
+        self._hidden = renderer.special_ids if plan.skip_special_tokens else frozenset()
+        shown = [token for token in plan.prompt_ids[-64:] if token not in self._hidden]
+        self._decoder = Decoder(renderer.decode, shown)
+        self._reader = ReplyReader(plan.reply, self._hidden) if plan.reply else None
+        self._stops = StopFilter(plan.stop)
+        self.news = Answer(text=plan.primer)
+        """What is settled. Its owner takes it away."""
+        self.has_calls = False
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether a stop string has come."""
+        return self._stops.matched
+
+    def add(self, token: int) -> None:
+        """Read the next token."""
+        if token in self._ends:
+            return
+        if self._reader and token in self._reader.signs:
+            self._read(self._decoder.flush() + self._reader.signs[token])
+        elif token not in self._hidden:
+            self._read(self._decoder.add(token))
+
+    def end(self) -> None:
+        """Give up what is held."""
+        self._read(self._decoder.flush(), is_last=True)
+        self.news.text += self._stops.flush()
+
+    def _read(self, text: str, is_last: bool = False) -> None:
+        if self._reader is None:
+            self.news.text += self._stops.add(text)
+        elif not self.is_stopped:
+            read = self._reader.add(text, is_last)
+            read.text = self._stops.add(read.text)
+            self.has_calls |= bool(read.tool_calls)
+            self.news.extend(read)

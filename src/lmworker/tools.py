@@ -1,0 +1,71 @@
+"""Tools and their calls, in OpenAI's shape.
+
+These are checked by hand, as a pydantic model would reorder the keys that a template prints.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lmworker.errors import InvalidRequest
+
+Tool = dict[str, Any]
+_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+
+
+def check_tools(tools: Sequence[Tool]) -> None:
+    """Raise unless each is a function with a name of its own."""
+    seen = set()
+    for at, tool in enumerate(tools):
+        function = _function(tool, f"tools[{at}]")
+        if not _NAME.fullmatch(name := function["name"]):
+            raise InvalidRequest(
+                f"tools[{at}].function.name: should be 1 to 128 letters, digits, _, - and ."
+            )
+        if name in seen:
+            raise InvalidRequest(f"tools[{at}].function.name: {name!r} is given twice")
+        seen.add(name)
+        for key, kind in (("parameters", dict), ("description", str), ("strict", bool)):
+            if not isinstance(function.get(key), kind | None):
+                word = {dict: "an object", str: "a string", bool: "true or false"}[kind]
+                raise InvalidRequest(f"tools[{at}].function.{key}: should be {word}")
+
+
+def arguments_of(call: Mapping[str, Any], place: str) -> dict[str, Any]:
+    """A call's arguments as an object, which every template can write."""
+    arguments = _function(call, place).get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        json.dumps(arguments, ensure_ascii=False).encode()
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{place}.function.arguments: not JSON: {error}") from None
+    if not isinstance(arguments, dict):
+        raise InvalidRequest(f"{place}.function.arguments: should be an object, or one as JSON")
+    return arguments
+
+
+def chosen(choice: str | Mapping[str, Any], tools: Sequence[Tool]) -> tuple[str, list[Tool]]:
+    """`auto`, `none`, `required` or `named`, and the tools that may then be called."""
+    if choice in ("auto", "none"):
+        return str(choice), list(tools) if choice == "auto" else []
+    if not tools:
+        raise InvalidRequest("tool_choice: asks for a call, and there are no tools")
+    if choice == "required":
+        return "required", list(tools)
+    name = choice if isinstance(choice, str) else _function(choice, "tool_choice")["name"]
+    if not (named := [tool for tool in tools if tool["function"]["name"] == name]):
+        raise InvalidRequest(f"tool_choice: {name[:64]!a} is not auto, none, required or a tool")
+    return "named", named
+
+
+def _function(holder: Any, place: str) -> dict[str, Any]:
+    holder = holder if isinstance(holder, dict) else {}
+    function = holder.get("function")
+    if holder.get("type", "function") != "function":
+        raise InvalidRequest(f"{place}.type: should be 'function'")
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise InvalidRequest(
+            f'{place}: should be {{"type": "function", "function": {{"name": ...}}}}'
+        )
+    return function

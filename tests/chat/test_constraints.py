@@ -1,0 +1,109 @@
+"""Whatever a model chooses among the tokens that it is allowed, its answer is valid."""
+
+import json
+import random
+import re
+import socket
+
+import jsonschema
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lmworker import Error, InvalidRequest, TooLarge, Unsupported
+from lmworker.runtime.renderers.hf import HFRenderer
+from tests.support.chat import byte_tokenizer, plan, runtime_of, wander, written
+
+RUNTIME = runtime_of(HFRenderer(byte_tokenizer(["</s>", "<s>"])))
+BEYOND_THE_LIBRARY = {
+    "Github_medium---o10078": '"not"',
+    "Github_medium---o39168": '"not"',
+    "Glaiveai2K---calculate_area_7003196f": "oneOf",
+}
+
+
+def start(**request):
+    return RUNTIME.generation(plan(RUNTIME, **request))
+
+
+def test_every_public_schema_is_kept_to_or_refused_with_its_keyword(shared_data):
+    paths = sorted((shared_data / "json-schemas").glob("*.json"))
+    assert len(paths) == 30
+    for path in paths:
+        schema = json.loads(path.read_text())["schema"]
+        if keyword := BEYOND_THE_LIBRARY.get(path.stem):
+            with pytest.raises(Unsupported, match=f"json_schema: .*{keyword}"):
+                start(json_schema=schema)
+            continue
+        for seed in range(3):
+            answer, cause = wander(
+                RUNTIME, random.Random(seed), json_schema=schema, max_tokens=9000
+            )
+            assert cause == "stop", path
+            jsonschema.validate(json.loads(answer.text), schema)
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"regex": r"[a-c]{2}/\d{1,3}\n"}, r"[a-c]{2}/[0-9]{1,3}\n"),
+        ({"regex": ""}, ""),
+        ({"regex": "^(yes|no)$", "primer": "y"}, "yes"),
+        ({"grammar": 'start: N ("+" N)~1..2\nN: /[0-9]/'}, r"\d(\+\d){1,2}"),
+        ({"json_schema": {"type": "array", "items": {"const": 1}}, "primer": "[1"}, r"\[1(, 1)*\]"),
+        ({"json_schema": {"type": "object", "properties": {"a": {"const": 1}}}}, r'\{("a": 1)?\}'),
+    ],
+)
+def test_each_kind_of_constraint_holds(fields, pattern):
+    for seed in range(10):
+        answer, cause = wander(RUNTIME, random.Random(seed), **fields)
+        assert re.fullmatch(pattern, answer.text)
+        assert cause == "stop"
+
+
+@given(
+    st.lists(st.text('a"\\/|\n\x00\x7fé🙂<s>', max_size=5), min_size=1, max_size=3), st.randoms()
+)
+def test_choices_stand_for_themselves(choices, generator):
+    assert wander(RUNTIME, generator, choices=choices)[0].text in choices
+
+
+def test_an_object_stays_open_where_its_schema_says_so():
+    named = {"type": "object", "properties": {"a": {"const": 1}}}
+    for schema in ({**named, "additionalProperties": True}, {**named, "required": ["b"]}):
+        assert written(RUNTIME, '{"a": 1, "b": 2}', json_schema=schema)[1] == "stop"
+
+
+def test_a_reference_is_never_fetched():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with pytest.raises(Unsupported, match=r"json_schema: \$ref"):
+            start(json_schema={"$ref": f"http://127.0.0.1:{server.getsockname()[1]}/schema"})
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+@pytest.mark.parametrize(
+    ("fields", "kind", "complaint"),
+    [
+        ({"regex": "("}, InvalidRequest, "regex: .*unclosed group"),
+        ({"regex": "(?=a)"}, Unsupported, "regex: .*look-around"),
+        ({"grammar": "start: other"}, InvalidRequest, 'grammar: .*"other"'),
+        ({"grammar": "start: x\nx[temperature=2]: /a/"}, Unsupported, "grammar: .*temperature"),
+        ({"choices": []}, InvalidRequest, "choices: "),
+        ({"json_schema": {"type": "text"}}, InvalidRequest, "json_schema: .*text"),
+        ({"json_schema": {"x-guidance": {"lenient": True}}}, Unsupported, "x-guidance"),
+        ({"regex": "a", "choices": ["a"]}, InvalidRequest, "regex and choices: "),
+        ({"regex": "a", "primer": "b"}, InvalidRequest, "primer: "),
+        ({"regex": "a", "stop": "b"}, InvalidRequest, "stop: "),
+        ({"regex": "a", "ignore_eos": True}, InvalidRequest, "ignore_eos: "),
+        ({"regex": "a" * 2**20}, TooLarge, "regex: .*max_grammar_bytes"),
+    ],
+)
+def test_a_constraint_that_cannot_hold_is_refused(fields, kind, complaint):
+    with pytest.raises(kind, match=complaint):
+        start(**fields)
+
+
+def test_an_end_token_cannot_pass_off_half_an_answer_as_finished():
+    assert isinstance(written(RUNTIME, "a", regex="ab")[1], Error)

@@ -1,0 +1,87 @@
+"""Constraints, forced calls and logprobs, through the engines."""
+
+import json
+
+import pytest
+import torch
+
+from tests.support.chat import CLOCK, HELLO, WEATHER, calls_in
+from tests.support.models import GPT2, SMOL, Served, stock
+
+ONE_BOOLEAN = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+ASKING = {"messages": [{"role": "user", "content": "What is the weather in Oslo?"}]}
+
+
+@pytest.fixture(scope="module")
+def smol():
+    with Served(SMOL) as served:
+        yield served
+
+
+def test_a_base_model_finishes_its_json_in_few_tokens():
+    with Served(GPT2) as served:
+        answer = served.answer(prompt="Hello", json_schema=ONE_BOOLEAN, max_tokens=64)
+    assert (answer.cause, list(json.loads(answer.text))) == ("stop", ["ok"])
+
+
+@pytest.mark.parametrize(
+    "choice", ["required", {"type": "function", "function": {"name": "weather"}}]
+)
+def test_a_small_model_can_be_made_to_call_a_tool(smol, choice):
+    answer = smol.answer(**ASKING, tools=[WEATHER, CLOCK], tool_choice=choice)
+    [(name, arguments)] = calls_in(answer)
+    assert (name, "Oslo" in arguments["city"]) == ("weather", True)
+    assert (answer.cause, answer.text) == ("tool_calls", "")
+
+
+def test_a_forced_call_that_is_cut_off_is_not_reported(smol):
+    answer = smol.answer(**ASKING, tools=[WEATHER], tool_choice="required", max_tokens=5)
+    assert (answer.cause, answer.tool_calls, answer.text[:5]) == ("length", [], "<tool")
+
+
+def test_neighbours_speculation_and_a_takeover_change_no_constrained_answer(smol):
+    schema = {"type": "array", "items": ONE_BOOLEAN, "minItems": 3, "maxItems": 4}
+    jobs = [
+        {"messages": HELLO, "temperature": 1, "seed": 3, **fields}
+        for fields in ({"json_schema": schema}, {"regex": "(ab |cd ){9}"}, {"max_tokens": 20})
+    ]
+    guessed = smol.engine.speculator.kept
+    together = smol.finish(*[smol.start(**job) for job in jobs])
+    assert smol.engine.speculator.kept > guessed
+    speculator, smol.engine.speculator = smol.engine.speculator, None
+    try:
+        for job, ids in zip(jobs, together, strict=True):
+            assert smol.finish(smol.start(**job), smol.start(ids[:5], **job)) == [ids, ids]
+    finally:
+        smol.engine.speculator = speculator
+
+
+@pytest.mark.parametrize("name", [SMOL, "gemma3_text", "lfm2"])
+def test_logprobs_are_the_models_own_whatever_shapes_the_choice(smol, tiny, name):
+    prompt, model = [5, 60, 70, 5, 60, 70, 5], name if name == SMOL else tiny(name)
+    request = {"prompt": prompt, "max_tokens": 8, "temperature": 0.5, "seed": 1}
+    served = smol if name == SMOL else Served(model)
+    jobs = [
+        served.start(**request, logprobs=3, repetition_penalty=1.3),
+        served.start(**request),
+        served.start(**request, logprobs=0, regex="[a-c ]{40}"),
+    ]
+    served.finish(*jobs)
+    if served is not smol:
+        served.__exit__()
+    for job, count in zip(jobs, (3, None, 0), strict=True):
+        answer = job.take()
+        assert len(answer.logprobs) == (0 if count is None else len(answer.token_ids))
+        logits = stock(model)(torch.tensor([prompt + answer.token_ids])).logits[
+            0, len(prompt) - 1 :
+        ]
+        for entry, token, row in zip(
+            answer.logprobs, answer.token_ids, logits.log_softmax(1), strict=False
+        ):
+            expected = [token, *row.topk(count).indices.tolist()]
+            found = [entry, *entry["top_logprobs"]]
+            assert [each["token_id"] for each in found] == expected
+            assert [each["logprob"] for each in found] == pytest.approx(
+                row[expected].tolist(), abs=1e-3
+            )
+    assert "".join(entry["token"] for entry in answer.logprobs) == answer.text

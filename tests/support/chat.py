@@ -1,0 +1,123 @@
+"""Chat formats with no model: real templates on a small tokenizer with their markers."""
+
+import functools
+import json
+from types import SimpleNamespace
+
+import tokenizers
+import transformers
+
+from lmworker.answer import Answer
+from lmworker.requests import GenerateFields
+from lmworker.runtime.facts import ModelFacts
+from lmworker.runtime.renderers.hf import HFRenderer
+from lmworker.runtime.runtime import Runtime
+from lmworker.settings import Settings
+from lmworker.validation import validate
+
+_QWEN = ["<|im_end|>", "<|im_start|>"], ["<tool_call>", "</tool_call>"]
+_QWEN3 = _QWEN[0], [*_QWEN[1], "<tool_response>", "</tool_response>", "<think>", "</think>"]
+_LLAMA = "<|eot_id|> <|begin_of_text|> <|start_header_id|> <|end_header_id|> <|python_tag|>"
+_NEMO = "</s> <s> [INST] [/INST] [TOOL_CALLS] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS]"
+_HARMONY = "<|return|> <|start|> <|end|> <|channel|> <|message|> <|call|> <|constrain|>"
+# A template's file, its special tokens with the end token first, and its other added tokens.
+FAMILIES = {
+    "qwen2.5": ("Qwen-Qwen2.5*", *_QWEN),
+    "qwen3": ("Qwen-Qwen3*", *_QWEN3),
+    "qwen3-coder": ("Qwen3-Coder*", *_QWEN3),
+    "deepseek": (
+        "deepseek*",
+        ["<｜end▁of▁sentence｜>", "<｜begin▁of▁sentence｜>"],
+        ["<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "｜DSML｜"],
+    ),
+    "gemma": ("google*", ["<end_of_turn>", "<bos>", "<start_of_turn>"], []),
+    "llama": ("meta*", _LLAMA.split(), []),
+    "nemo": ("mistralai*", _NEMO.split(), []),
+    "gpt-oss": ("openai*", _HARMONY.split(), []),
+}
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+def tool(name, required=(), **properties):
+    parameters = {"type": "object", "properties": properties, "required": list(required)}
+    function = {"name": name, "description": f"Does {name}.", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+WEATHER = tool("weather", ["city"], city={"type": "string"}, days={"type": "integer"})
+CLOCK = tool("clock")
+
+
+def byte_tokenizer(special, added=()):
+    """A token for each byte, and these markers."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(
+        tokenizers.models.BPE(dict(zip(alphabet, range(256), strict=True)), [])
+    )
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(special)
+    core.add_tokens(list(added))
+    roles = {"eos_token": special[0], "bos_token": special[1]}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **roles)
+
+
+def family_tokenizer(data, family):
+    pattern, special, added = FAMILIES[family]
+    tokenizer = byte_tokenizer(special, added)
+    [path] = (data / "chat-templates").glob(pattern)
+    tokenizer.chat_template = path.read_text()
+    return tokenizer
+
+
+def runtime_of(renderer):
+    size = max(renderer.vocabulary().values()) + 1
+    engine = SimpleNamespace(context_length=100_000, capacity=1, features={})
+    return Runtime(ModelFacts("m", "m", "cpu", "float32", size, frozenset()), renderer, engine)
+
+
+@functools.cache
+def family_runtime(data, family):
+    return runtime_of(HFRenderer(family_tokenizer(data, family)))
+
+
+def plan(runtime, **request):
+    request = {"messages": HELLO, "max_tokens": 2000, **request}
+    return runtime.plan(validate(GenerateFields, request, Settings()))
+
+
+def follow(generation, token_ids):
+    """What a generation publishes as it is given these tokens, one by one."""
+    whole = Answer()
+    for token in token_ids:
+        generation.add(token)
+        whole.extend(generation.take())
+    return whole
+
+
+def written(runtime, text, end=True, **request):
+    """The answer and its cause, if the model writes this text and then its end token."""
+    generation = runtime.generation(plan(runtime, **request))
+    ids = runtime.renderer.encode_continuation(text)
+    whole = follow(generation, ids + [min(runtime.model.end_ids)] * end)
+    generation.end("length")
+    whole.extend(generation.take())
+    return whole, generation.cause
+
+
+def calls_in(answer):
+    functions = (call["function"] for call in answer.tool_calls or ())
+    return [(function["name"], json.loads(function["arguments"])) for function in functions]
+
+
+def wander(runtime, random, **request):
+    """An answer of tokens chosen at random among those that its grammar allows, and its cause."""
+    generation, whole = runtime.generation(plan(runtime, **request)), Answer()
+    closers = [*runtime.renderer.controls.values(), *runtime.renderer.encode_continuation('"}],')]
+    while not generation.over:
+        bits = int.from_bytes(generation.matcher.masks([])[0], "little")
+        allowed = [token for token in closers if bits >> token & 1]
+        if not allowed or random.random() < 0.7:
+            allowed = [token for token in range(bits.bit_length()) if bits >> token & 1]
+        whole.extend(follow(generation, [random.choice(allowed)]))
+    return whole, generation.cause
