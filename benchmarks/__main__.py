@@ -10,12 +10,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks import behaviour, report
-from benchmarks.contenders import CONTENDERS, ROOT
+from benchmarks.contenders import CONTENDERS, ROOT, Plain, Vllm
 from benchmarks.loads import read_prompts
 from benchmarks.races import RACES, SMALL, race
 from lmworker import ConfigError
 
 PARTS = [*RACES, "behaviour", "perplexity"]
+JOBS = [1, 4, 16, 64]
 
 
 def parse():
@@ -24,6 +25,13 @@ def parse():
     add("--prompts", type=Path, required=True, help="MT-Bench's question.jsonl, or a prompt a line")
     add("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run (all)")
     add("--without", nargs="+", choices=CONTENDERS, default=[], help="contenders to leave out")
+    add("--jobs", nargs="+", type=int, choices=JOBS, default=JOBS, help="how many at once (all)")
+    add(
+        "--peer-dtype",
+        choices=["bfloat16", "float32"],
+        default="bfloat16",
+        help="for vLLM and generate(); float32 is their best on a processor without bfloat16",
+    )
     add("--rounds", type=int, choices=range(1, 100), metavar="N", default=3)
     add("--peers", type=Path, default="~/.cache/lmworker-peers", help="where they are installed")
     add("--out", type=Path, default=ROOT / "build/benchmark", help="a folder for the report")
@@ -43,12 +51,15 @@ def run_races(model, options, tokenizer, results):
         def contender_for(name):
             if name not in started:
                 kind, choices = CONTENDERS[name]
+                if kind in (Vllm, Plain):
+                    choices = {"dtype": options.peer_dtype, **choices}
                 started[name] = stack.enter_context(kind(model))
                 started[name].start(options.peers.expanduser().absolute(), **choices)
             return started[name]
 
         for name, (raced, cells) in RACES.items():
             chosen = [cell for cell in cells if cell.contender not in options.without]
+            chosen = [cell for cell in chosen if cell.jobs in options.jobs]
             if raced == model and name in options.only and chosen:
                 rows = race(chosen, contender_for, options.texts, tokenizer, options.rounds)
                 results["races"][name] = rows
@@ -72,7 +83,8 @@ def main():
     gc.freeze()  # a client has no transformers to collect
     options.out.mkdir(parents=True, exist_ok=True)
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["CPU"]
-    machine = f"{len(os.sched_getaffinity(0))} cores of {processor[0]}"
+    machine = f"{len(os.sched_getaffinity(0))} cores of {processor[0]}; "
+    machine += f"vLLM and generate() in {options.peer_dtype}"
     results = {"machine": machine, "rounds": options.rounds}
     results |= {"races": {}, "figures": {}, "processes": []}
     for model in dict.fromkeys(model for model, _ in RACES.values()):

@@ -136,7 +136,7 @@ class Queue(Contender):
 class Vllm(Contender):
     """vLLM's server. The client is a bare socket, so that it takes little from the server."""
 
-    def start(self, home, lookup=False, dtype="bfloat16"):
+    def start(self, home, dtype, lookup=False):
         folder = peers.vllm(home)
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._address = free.getsockname()
@@ -196,8 +196,8 @@ class Bare(_Library):
 
 
 class Plain(_Library):
-    def start(self, home):
-        self.open(sys.executable, "plain", [self.model])
+    def start(self, home, dtype):
+        self.open(sys.executable, "plain", [self.model, dtype])
 
 
 class LlamaCpp(_Library):
@@ -219,7 +219,7 @@ CONTENDERS = {
     "bare engine": (Bare, {}),
     "vLLM": (Vllm, {}),
     "vLLM+lookup": (Vllm, {"lookup": True}),
-    "vLLM float32": (Vllm, {"dtype": "float32"}),
+    "vLLM bfloat16": (Vllm, {"dtype": "bfloat16"}),
     "llama.cpp": (LlamaCpp, {}),
     "llama.cpp+lookup": (LlamaCpp, {"lookup": True}),
     "generate()": (Plain, {}),

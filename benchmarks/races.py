@@ -37,7 +37,10 @@ RACES = {
         SMALL,
         cells(_LOOKUP, "greedy", (1, 16)) + cells(["lmworker", _LOOKUP[0]], "sampled", (1, 16)),
     ),
-    "float32": (SMALL, cells(["lmworker float32", "vLLM float32"], "greedy", (16,))),
+    "precision": (
+        SMALL,
+        cells(["lmworker", "lmworker float32", "vLLM", "vLLM bfloat16"], "greedy", (16,)),
+    ),
     "queue": (SMALL, cells(["bare engine", "lmworker"], "greedy", (1, 16))),
     "sampling": (
         SMALL,

@@ -1,4 +1,4 @@
-"""A plain loop around transformers' `generate()`, greedy only: MODEL"""
+"""A plain loop around transformers' `generate()`, greedy only: MODEL DTYPE"""
 
 import sys
 
@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.children.protocol import one_at_a_time
 
-model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.bfloat16)
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=sys.argv[2])
 
 
 def generate(prompt, sampling, emit):
