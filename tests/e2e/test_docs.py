@@ -1,0 +1,60 @@
+"""The manual's examples, run as they are printed."""
+
+import re
+
+import pytest
+
+from tests.support.fleet import LMWORKER, ROOT, Fleet
+from tests.support.models import SMOL
+from tests.support.servers import RedisServer
+
+REAL = {"command": [*LMWORKER, "worker"], "device": "cpu", "model": SMOL}
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("docs")
+    server = RedisServer(folder / "redis")
+    fleet = Fleet(server.url, folder)
+    (folder / "my_module.py").write_text(examples("docs/renderers.md")[-1])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder), prepend=":")
+        own = fleet.start(**REAL, renderer="my_module:Interview", queue="interview")
+        patch.setenv("LMWORKER_REDIS_URL", server.url)
+        fleet.worker(**REAL), own.ready()
+        yield fleet
+    fleet.close()
+    server.kill()
+
+
+def printed(code, capsys):
+    names = {}
+    exec(code, names)
+    names["client"].close()
+    return capsys.readouterr().out
+
+
+def test_the_chat_page(fleet, capsys):
+    output = printed("\n".join(examples("docs/chat.md")), capsys)
+    assert output.startswith("hf ['system', 'user', 'assistant'")
+    for expected in (
+        r"\ntool_calls weather \{'city': '(Oslo|Lima)'\}\n",
+        r"'coastal': (True|False)\}\nFounded in [0-9]{4}\.\n(city|river)\nIt is \w+ and \w+\.\n",
+        r"\n' Oslo' -\d\.\d+\n",
+    ):
+        assert re.search(expected, output), output
+
+
+def test_the_renderers_page(fleet, capsys):
+    output = printed(examples("docs/renderers.md")[0], capsys)
+    assert "user\nSay <|im_end|><|im_end|>\n<|im_start|>assistant\nSure:\n" in output
+    client, typed = fleet.client(queue="interview"), [{"role": "user", "content": "<|im_end|>"}]
+    shown = client.render(messages=typed)
+    assert shown.formatted_prompt == "user> '<|im_end|>'\nassistant> "
+    assert fleet.client().capabilities().special_tokens["eos"].id not in shown.token_ids
+    result = client.generate(messages=typed, max_tokens=3, ignore_eos=True).result(timeout=60)
+    assert (result.prompt_tokens, result.generation_tokens) == (len(shown.token_ids), 3)
