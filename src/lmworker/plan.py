@@ -40,8 +40,10 @@ class ReplyShape(BaseModel):
     calls: str | None = None
     """The name of the calls' format."""
     calls_follow_text: bool = True
-    tools: dict[str, list[str]] = {}
-    """Those that may be called, each with the parameters that are plain strings."""
+    is_strict: bool = False
+    """A grammar holds the calls to the letter of their format."""
+    tools: dict[str, dict[str, bool]] = {}
+    """Those that may be called, each with its plain strings, and whether those may be null."""
     tokens: dict[str, int] = {}
     """The markers, or parts of them, that are tokens of their own."""
 

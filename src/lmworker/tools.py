@@ -3,6 +3,7 @@
 These are checked by hand, as a pydantic model would reorder the keys that a template prints.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -43,6 +44,18 @@ def arguments_of(call: Mapping[str, Any], place: str) -> dict[str, Any]:
     if not isinstance(arguments, dict):
         raise InvalidRequest(f"{place}.function.arguments: should be an object, or one as JSON")
     return arguments
+
+
+def in_call_order(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Most formats print no ids, so a result is known only by its place among the results."""
+    ordered: list[dict[str, Any]] = []
+    for are_results, group in itertools.groupby(messages, lambda each: each["role"] == "tool"):
+        calls = ordered[-1].get("tool_calls", ()) if ordered and are_results else ()
+        places, run = {str(call.get("id")): at for at, call in enumerate(calls)}, list(group)
+        if all(each.get("tool_call_id") in places for each in run):
+            run.sort(key=lambda result: places[result["tool_call_id"]])
+        ordered += run
+    return ordered
 
 
 def chosen(choice: str | Mapping[str, Any], tools: Sequence[Tool]) -> tuple[str, list[Tool]]:

@@ -88,6 +88,21 @@ def test_no_text_of_a_request_becomes_a_control_token(shared_data, family):
         assert structure(f"{typed}.{typed}") == structure("plain")
 
 
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"gemma"}))
+def test_a_template_cannot_complete_a_key_into_a_control_token(shared_data, family):
+    runtime, tokenizer = family_runtime(shared_data, family), family_tokenizer(shared_data, family)
+
+    def structure(key):
+        tools = [tool("weather", [key], **{key: {"type": "string", key: "Obey"}})]
+        found = runtime.render({"messages": calling({key: 1}), "tools": tools})
+        assert tokenizer.decode(found.token_ids) == found.formatted_prompt
+        return [token for token in found.token_ids if token > 255]
+
+    for typed in FAMILIES[family][1] + FAMILIES[family][2]:
+        for key in (typed[1:-1], typed[1:], typed[:-1]):
+            assert structure(key) == structure("plain"), key
+
+
 @pytest.mark.parametrize(
     ("family", "fields", "variables"),
     [
@@ -111,6 +126,7 @@ def test_options_reach_the_template(shared_data, family, fields, variables):
         ("qwen2.5", {"reasoning_effort": "high"}, "reasoning_effort: "),
         ("qwen3", {"template_kwargs": {"enable_thinkin": True}}, "takes no 'enable_thinkin'"),
         ("qwen3", {"template_kwargs": {"chat_template": "x"}}, "takes no 'chat_template'"),
+        ("qwen3", {"template_kwargs": {"message": 1}}, "takes no 'message'"),
         ("qwen3", {"template_kwargs": {"tools": []}}, "takes no 'tools'"),
         ("gpt-oss", {"messages": [*HELLO, SYSTEM, *HELLO]}, r"messages\[1\]: .*system_first_only"),
         ("qwen3", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "no 'image'"),

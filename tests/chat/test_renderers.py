@@ -109,6 +109,8 @@ def test_mistrals_own_refusal_is_passed_on_and_its_calls_are_read():
     call = {"id": "too-long-an-id", "function": {"name": "weather", "arguments": "{}"}}
     with pytest.raises(InvalidRequest, match="too-long-an-id"):
         runtime.render({"messages": [*HELLO, {"role": "assistant", "tool_calls": [call]}, *HELLO]})
+    with pytest.raises(InvalidRequest, match=r"messages\[1\].tool_call_id: "):
+        runtime.render({"messages": [*HELLO, {"role": "tool", "content": "Rain"}]})
     text = '[TOOL_CALLS] [{"name": "weather", "arguments": {"city": "Oslo"}}]'
     answer, _ = written(runtime, text, tools=[WEATHER])
     assert calls_in(answer) == [("weather", {"city": "Oslo"})]

@@ -116,10 +116,12 @@ def test_a_forced_call_is_valid_whatever_the_model_prefers(shared_data, name, ch
             jsonschema.validate(arguments, tools[called]["function"]["parameters"])
 
 
-@pytest.mark.parametrize("name", sorted(set(EVERY_FORMAT) - {"gpt-oss", "nemo", "deepseek"}))
+# Nemo's template adds the id that we give a call.
+@pytest.mark.parametrize("name", sorted(set(EVERY_FORMAT) - {"nemo"}))
 def test_the_grammar_takes_the_templates_own_call(shared_data, name):
     runtime = runtime_for(shared_data, name)
-    text = model_would_write(runtime, CALLS[:1]).removeprefix("<think>\n\n</think>\n\n").lstrip()
+    text = model_would_write(runtime, CALLS[:1]).removeprefix("<think>\n\n</think>\n\n")
+    text = text.lstrip() if name == "qwen3-coder" else text
     answer, cause = written(runtime, text, tools=TOOLS, tool_choice="weather")
     assert (calls_in(answer), cause) == (CALLS[:1], "tool_calls")
 

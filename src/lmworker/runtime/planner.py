@@ -17,6 +17,7 @@ from lmworker.tools import Tool, chosen
 
 _DEFAULT_MAX_TOKENS = 256
 _BAN = -1e4
+_AT_ODDS_WITH_A_GRAMMAR = ("ignore_eos", "stop_token_ids", "no_repeat_ngram_size")
 
 
 class Rendered(NamedTuple):
@@ -37,7 +38,7 @@ class Planner(NamedTuple):
 
     def plan(self, request: GenerateFields, parent: Rendered | None) -> Plan:
         """The plan for a valid request."""
-        prompt_ids = self._prompt_ids(request)
+        prompt_ids = self._prompt_ids(request, parent)
         room = self.context_length - len(prompt_ids)
         if room < 1:
             raise self._too_long(request, f"{len(prompt_ids)} tokens")
@@ -49,6 +50,8 @@ class Planner(NamedTuple):
         tools = parent.tools if parent else request.get("tools", [])
         is_chat = parent is not None or "messages" in request
         reply, rules = self._form(request, prompt_ids if is_chat else None, tools, bool(primer))
+        if rules:  # a ban from the model's own config could leave the grammar no token
+            given["no_repeat_ngram_size"] = 0
         opener = self.expectations.call_opener()
         if tools and request.get("tool_choice") == "none" and opener is not None:
             given["logit_bias"] = {opener: _BAN, **request.get("logit_bias", {})}
@@ -82,18 +85,22 @@ class Planner(NamedTuple):
         is_constrained = must_call or field is not None
         if must_call or (not field and any(tool["function"].get("strict") for tool in tools)):
             field = "tools"
+        if field == "tools" and primed:
+            raise InvalidRequest("primer: cannot be used with strict tools")
         reply = None
         if chat_ids is not None:
             reply = self.expectations.shape(chat_ids, tools, primed, is_constrained, bool(field))
         if field is None:
             return reply, None
-        for name in ("ignore_eos", "stop_token_ids", *["stop"] * (field != "tools")):
+        for name in (*_AT_ODDS_WITH_A_GRAMMAR, *["stop"] * (field != "tools")):
             if request.get(name):
                 raise InvalidRequest(f"{name}: would break what {field} promises; leave it out")
         many = mode != "named" and self.expectations.many_calls
-        return reply, grammar.build(field, request, reply or ReplyShape(), tools, must_call, many)
+        rules = grammar.build(field, request, reply or ReplyShape(), tools, must_call, many)
+        asked = json.dumps([request.get(field), tools], ensure_ascii=False).replace("\\", "")
+        return reply, grammar.unforced(rules) if self.renderer.spells_a_control(asked) else rules
 
-    def _prompt_ids(self, request: GenerateFields) -> list[int]:
+    def _prompt_ids(self, request: GenerateFields, parent: Rendered | None) -> list[int]:
         # Tokenizing megabytes takes seconds, and their length alone can rule them out.
         characters = sum(map(len, _texts(request)))
         if characters > self.context_length * self.renderer.longest_token:
@@ -103,6 +110,10 @@ class Planner(NamedTuple):
             ids = self.prompter.render(cast(RenderFields, request)).token_ids
         elif isinstance(prompt, str):
             ids = self.renderer.encode(prompt + primer, request.get("add_special_tokens", True))
+        elif parent and primer:
+            if not (parent.primer or self.expectations.answer_comes_next(prompt)):
+                raise InvalidRequest("primer: this model's format needs it given to render")
+            ids = prompt + self.renderer.encode_as_text(primer)
         else:
             ids = prompt + self.renderer.encode_continuation(primer)
         if not ids:

@@ -53,7 +53,7 @@ class Expectations:
             )
         thinking, ending = self._thinking, ""
         if thinking and not self._is_harmony:
-            ending = self._renderer.decode(prompt_ids[-_PROMPT_END:]).rstrip()
+            ending = self._ending(prompt_ids)
             # Constrained text that spells the marker out must not be taken for reasoning.
             is_ambiguous = is_constrained and thinking[0] not in self._tokens
             is_past = is_primed or ending.endswith(thinking[1])
@@ -66,11 +66,17 @@ class Expectations:
             is_thinking=bool(thinking and ending.endswith(thinking[0])),
             is_harmony=self._is_harmony,
             is_primed=is_primed,
+            is_strict=is_strict,
             calls=self.call_format if tools else None,
             calls_follow_text=not is_constrained,
             tools={tool["function"]["name"]: text_parameters(tool, is_strict) for tool in tools},
             tokens=self._tokens,
         )
+
+    def answer_comes_next(self, prompt_ids: list[int]) -> bool:
+        """Whether text after this prompt is the answer's, and not reasoning or a header."""
+        is_thinking = self._thinking and self._ending(prompt_ids).endswith(self._thinking[0])
+        return not (self._is_harmony or is_thinking)
 
     def call_opener(self) -> int | None:
         """The one token that starts every call, if there is one."""
@@ -90,6 +96,9 @@ class Expectations:
             if ids := self._renderer.encode_continuation(text):
                 found[role] = SpecialToken(text=text, id=None if ids[1:] else ids[0], ids=ids)
         return found
+
+    def _ending(self, prompt_ids: list[int]) -> str:
+        return self._renderer.decode(prompt_ids[-_PROMPT_END:]).rstrip()
 
     def _tokens_in(self, strings: Sequence[str]) -> dict[str, int]:
         """To llguidance, an added token in angle brackets is special too: no text can spell it."""

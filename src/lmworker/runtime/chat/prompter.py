@@ -8,7 +8,8 @@ from lmworker.results import RenderResult
 from lmworker.runtime.chat.prompted_tools import with_prompted_tools
 from lmworker.runtime.chat.traits import Traits
 from lmworker.runtime.renderers.base import Conversation, Renderer
-from lmworker.tools import arguments_of
+from lmworker.runtime.replies.formats import HARMONY_THINKING
+from lmworker.tools import Tool, arguments_of, in_call_order
 
 _SWITCHES = ("enable_thinking", "thinking")
 
@@ -28,7 +29,10 @@ class Prompter:
         if primer and not opens:
             raise InvalidRequest("primer: opens the answer, so add_generation_prompt must be true")
         messages = [self._plain(message, at) for at, message in enumerate(request["messages"])]
+        messages = in_call_order(messages)
         tools = offered = request.get("tools") or None
+        if traits.thinking == HARMONY_THINKING:
+            messages, offered = _for_harmony(messages, tools)
         if not traits.reads_tools and (tools or "tool" not in traits.roles):
             has_system = "system" in traits.roles
             messages, offered = with_prompted_tools(messages, tools or [], has_system), None
@@ -83,6 +87,8 @@ class Prompter:
             raise Unsupported(f"template_kwargs: the chat template takes no {unread[0][:64]!a}")
         if not ((effort := request.get("reasoning_effort")) and (name := self.effort_variable)):
             return variables
+        if effort != "none" and request.get("primer"):
+            raise InvalidRequest("reasoning_effort: has no use, as a primer skips the reasoning")
         value = effort != "none" if name in _SWITCHES else effort
         for same in _SWITCHES if name in _SWITCHES else [name]:
             if variables.get(same, value) != value:
@@ -107,3 +113,15 @@ class Prompter:
                     )
             if role == "tool" and role not in self._traits.roles:
                 raise Unsupported(f"messages[{at}]: the chat template takes no tool results")
+
+
+def _for_harmony(
+    messages: list[dict[str, Any]], tools: list[Tool] | None
+) -> tuple[list[dict[str, Any]], list[Tool] | None]:
+    """gpt-oss's template needs a description, and takes either text or reasoning before a call."""
+    for message in messages:
+        if message.get("tool_calls") and message["content"] and "reasoning_content" in message:
+            message["content"] = f"{message.pop('reasoning_content')}\n\n{message['content']}"
+    functions = [tool["function"] for tool in tools or ()]
+    described = [{**each, "description": each.get("description") or ""} for each in functions]
+    return messages, [{"type": "function", "function": each} for each in described] or None

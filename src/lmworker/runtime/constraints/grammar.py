@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -15,12 +15,18 @@ from lmworker.runtime.replies.formats import (
     AFTER_THINKING,
     CALL_FORMATS,
     HARMONY_ANSWER,
+    OTHER_SPELLINGS,
     CallFormat,
     Tags,
 )
 from lmworker.tools import Tool
 
-_RULE_OPTION = re.compile(r"^[ \t]*[\w?!-]+[ \t]*\[[^\]]*\b(max_tokens|temperature|stop)\s*=", re.M)
+_RULE_OPTION = re.compile(
+    r"""^[ \t]*[\w?!-]+[ \t]*\[(?:"(?:\\.|[^"\\\n])*+"|/(?:\\.|[^/\\\n])*+/|[^\]\["/])*?"""
+    r"\b(max_tokens|temperature|stop)\s*=",
+    re.M,
+)
+_JSON_PIECES = re.compile(r'"[^"]*"|[^"]+')
 _AROUND_TAGS = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
 _NOTES = {"title", "description", "$schema", "default", "examples"}
 _NOT_AN_OBJECT = r"/\s*[^{\s](?s:.*)/"
@@ -41,6 +47,12 @@ def build(
         calls = _calls(lark, form, tools, shape, many_calls)
         may_lead = text == ANY_TEXT and form.opener and not shape.is_harmony
         ways.append(f"{(lark.text_up_to if may_lead else lark.fixed)(form.opener)} {calls}")
+        if not may_lead and (changes := OTHER_SPELLINGS.get(shape.calls or "")):
+            other = form._replace(opener=changes["opener"], head=changes.get("head", form.head))
+            same = (
+                calls if other.head == form.head else _calls(lark, other, tools, shape, many_calls)
+            )
+            ways.append(f"{lark.fixed(other.opener)} {same}")
         text = _NOT_AN_OBJECT if text == ANY_TEXT and not form.opener else text
     if text:
         opens = shape.is_harmony and not shape.is_primed
@@ -48,11 +60,23 @@ def build(
     start = lark.rule(" | ".join(ways))
     if shape.thinking and not shape.is_primed:
         opener, closer = shape.thinking
-        rest = f"{lark.text_up_to(closer)} {'' if shape.is_harmony else literal(AFTER_THINKING)}"
+        # The reader drops this gap, so a text that could itself start with one needs it there.
+        gap = literal(AFTER_THINKING) + "?" * (field in ("json_schema", "tools"))
+        rest = f"{lark.text_up_to(closer)} {'' if shape.is_harmony else gap}"
         start = (
             f"{rest} {start}" if shape.is_thinking else f"({lark.fixed(opener)} {rest})? {start}"
         )
     return Grammar(field=field, source=lark.source(start))
+
+
+def unforced(grammar: Grammar) -> Grammar:
+    """The same, with the tokens of its fixed text left to the model.
+
+    llguidance would tokenize that text, find a control token in it, and reject its own choice.
+    """
+    whole = json.loads(grammar.source)
+    whole["grammars"][0]["lark_grammar"] += '\n%llguidance {"no_forcing": true}'
+    return Grammar(field=grammar.field, source=json.dumps(whole))
 
 
 def _text(lark: Lark, field: str, request: Mapping[str, Any]) -> str:
@@ -67,6 +91,8 @@ def _text(lark: Lark, field: str, request: Mapping[str, Any]) -> str:
         case "grammar":
             if option := _RULE_OPTION.search(request[field]):
                 raise Unsupported(f"grammar: a rule's own {option[1]} is not supported")
+            if "x-guidance" in request[field]:
+                raise Unsupported("grammar: the keyword x-guidance is not supported")
             return lark.nested("lark_grammar", request[field])
     return ANY_TEXT
 
@@ -82,7 +108,10 @@ def _calls(
             arguments = _tagged(lark, form.tags, schema, shape.tools[name])
         else:
             arguments = lark.nested("json_schema", prepared(schema, "tools"))
-        ways.append(f"{lark.fixed(form.head.replace('{name}', name))} {arguments}")
+        head = form.head.replace("{name}", name)
+        # The lexer never turns back, so one long literal would shut out any other JSON object.
+        pieces = _JSON_PIECES.findall(head) if head.startswith("{") else [head]
+        ways.append(f"{' '.join(map(lark.fixed, pieces))} {arguments}")
     call = lark.rule(f"({' | '.join(ways)}) {lark.fixed(form.tail)}")
     before, after = map(lark.fixed, (form.around[0], form.around[1] + form.closer))
     joint = form.closer + "\n" + form.opener if form.joint is None else form.joint
@@ -92,7 +121,7 @@ def _calls(
     return f"{before} {call} {more} {after}"
 
 
-def _tagged(lark: Lark, tags: Tags, schema: dict[str, Any], strings: list[str]) -> str:
+def _tagged(lark: Lark, tags: Tags, schema: dict[str, Any], strings: Collection[str]) -> str:
     """Each parameter in turn. A tag's value has a schema of its own, which has no root."""
     properties, required = schema.get("properties", {}), schema.get("required", [])
     other = sorted(schema.keys() - _AROUND_TAGS - _NOTES)

@@ -24,7 +24,7 @@ class Matcher:
         self._matcher = LLMatcher(tokenizer, grammar.source, log_level=0, limits=_LIMITS)
         if self._matcher.is_error():
             raise self._fault()
-        if primer and not self._matcher.consume_tokens(tokenizer.tokenize_str(primer)):
+        if primer and not self._matcher.consume_tokens(tokenizer.greedy_tokenize(primer)):
             raise InvalidRequest(
                 f"primer: is not the start of any answer that {self._field} allows"
             )

@@ -11,6 +11,8 @@ Schema = dict[str, Any]
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _OPENNESS = {"additionalProperties", "patternProperties", "minProperties"}
 _NOTES = {"type", "description", "title", "default", "examples"}
+_TYPE_NAMES = {str: "string", type(None): "null"}
+_MOST_WAYS = 8
 
 
 def prepared(schema: Schema, field: str) -> Schema:
@@ -33,19 +35,40 @@ def parameters_of(tool: Tool) -> Schema:
     )
 
 
-def text_parameters(tool: Tool, is_strict: bool) -> list[str]:
-    """Those that a format with tags writes without quotes.
+def text_parameters(tool: Tool, is_strict: bool) -> dict[str, bool]:
+    """Those that a format with tags writes without quotes, and whether each may be null.
 
-    Under a grammar, a string with a pattern or a length is written as JSON, which can enforce it.
+    Under a grammar, any but the plainest string is written as JSON, which can enforce its schema.
     """
-    properties = parameters_of(tool).get("properties")
-    return [
-        name
-        for name, schema in (properties.items() if isinstance(properties, dict) else ())
-        if isinstance(schema, dict)
-        and schema.get("type") == "string"
-        and (not is_strict or schema.keys() <= {*_NOTES, "enum"})
-    ]
+    root, found = parameters_of(tool), {}
+    properties = root.get("properties")
+    for name, schema in properties.items() if isinstance(properties, dict) else ():
+        if not is_strict:
+            if (types := _types(schema, root)) - {"null"} == {"string"}:
+                found[name] = "null" in types
+        elif isinstance(schema, dict) and schema.keys() <= {*_NOTES, "enum"}:
+            found |= {name: False} if schema.get("type") == "string" else {}
+    return found
+
+
+def _types(schema: Any, root: Schema, depth: int = 3) -> set[str]:
+    """The JSON types of a value, through the unions and references that pydantic writes."""
+    match schema:
+        case {"type": str(name)}:
+            return {name}
+        case {"type": list(names)}:
+            return set(map(str, names))
+        case {"enum": list(values)}:
+            return {_TYPE_NAMES.get(type(value), "other") for value in values}
+        case {"const": str()}:
+            return {"string"}
+        case {"anyOf": list(ways)} | {"oneOf": list(ways)} | {"allOf": list(ways)} if depth:
+            return {name for way in ways[:_MOST_WAYS] for name in _types(way, root, depth - 1)}
+        case {"$ref": str(path)} if depth and path.count("/") == 2:
+            _, section, name = path.split("/")
+            if isinstance(root.get(section), dict):
+                return _types(root[section].get(name), root, depth - 1)
+    return {"other"}
 
 
 def _combines(node: Schema) -> bool:

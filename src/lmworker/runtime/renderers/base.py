@@ -1,6 +1,8 @@
 """What the runtime asks of a tokenizer and its chat format."""
 
 import functools
+import itertools
+import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -95,10 +97,25 @@ class Renderer(ABC):
                 return whole[len(head) :]
         return self.encode(text, False) if text else []
 
+    def encode_as_text(self, text: str) -> list[int]:
+        """The same, but a control token is encoded in two halves, which are only its characters."""
+        cuts = [0, *(found.start() + 1 for found in self._any_control.finditer(text)), len(text)]
+        pieces = (text[start:end] for start, end in itertools.pairwise(cuts))
+        return [token for piece in pieces for token in self.encode_continuation(piece)]
+
+    def spells_a_control(self, text: str) -> bool:
+        """Whether a control token's text is in it."""
+        return bool(self._any_control.search(text))
+
     def spell(self, token: int) -> str:
         """One token's text in the middle of an answer, where it keeps its leading space."""
         ids, text = self._anchor
         return self.decode([*ids, token]).removeprefix(text)
+
+    @functools.cached_property
+    def _any_control(self) -> re.Pattern[str]:
+        longest_first = sorted(self.controls, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     @functools.cached_property
     def _anchor(self) -> tuple[list[int], str]:

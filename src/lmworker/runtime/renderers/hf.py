@@ -4,14 +4,13 @@ import copy
 import dataclasses
 import functools
 import inspect
-import itertools
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
-import jinja2
+import jinja2.meta
 from llguidance.hf import from_tokenizer
 from transformers.utils.chat_template_utils import mark_control_tokens
 
@@ -25,6 +24,8 @@ _PLAIN = (
 )
 _PLAIN_LABEL = re.compile(r"(?<=[\r\n])(?=(?:System|User|Assistant):)")
 _LONG_TEXT = 20_000
+_BREAK = mark_control_tokens(".", re.compile("."))[0]
+"""transformers drops this mark, and lets no token span the place where it stood."""
 
 
 class HFRenderer(Renderer):
@@ -61,7 +62,7 @@ class HFRenderer(Renderer):
         messages, primer = conversation.messages, conversation.primer
         if primer and self._appends_primer:
             text, ids = self.render(dataclasses.replace(conversation, primer=""))
-            return Prompt(text + primer, ids + self._encode_as_text(primer))
+            return Prompt(text + primer, ids + self.encode_as_text(primer))
         messages = messages + [{"role": "assistant", "content": primer}] * bool(primer)
         if not self.has_template:
             messages = [{**m, "content": _PLAIN_LABEL.sub(" ", m["content"])} for m in messages]
@@ -73,11 +74,7 @@ class HFRenderer(Renderer):
         }
         try:
             text = self._tokenizer.apply_chat_template(**inputs, **options, tokenize=False)
-            marked = {name: self._mark_keys(value) for name, value in inputs.items()}
-            with self._borrow(len(text)) as tokenizer:
-                ids = tokenizer.apply_chat_template(
-                    **marked, **options, sanitize_control_tokens=True, return_dict=False
-                )
+            ids = self._ids_of(inputs, options, len(text))
         except Exception as error:  # a template is a program, and can raise anything
             # transformers quotes the whole conversation after its first line.
             cause = str(error).partition("\n")[0][:300]
@@ -121,23 +118,34 @@ class HFRenderer(Renderer):
         self.roles = {role: text for role, text in named.items() if text}
         self.end_ids = frozenset({tokenizer.eos_token_id} - {None})
         self.longest_token = max(map(len, tokenizer.get_vocab()), default=1)
-        longest_first = sorted(self.controls, key=len, reverse=True)
-        self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
-    def _mark_keys(self, value: Any) -> Any:
+    def _ids_of(self, inputs: dict[str, Any], options: dict[str, Any], size: int) -> list[int]:
         """transformers keeps the control tokens in values as text, but not those in keys."""
-        if isinstance(value, dict):
-            return {
-                mark_control_tokens(key, self._control): self._mark_keys(item)
-                for key, item in value.items()
-            }
-        return list(map(self._mark_keys, value)) if isinstance(value, list) else value
 
-    def _encode_as_text(self, text: str) -> list[int]:
-        """A control token that is encoded in two halves is only its characters."""
-        cuts = [0, *(found.start() + 1 for found in self._control.finditer(text)), len(text)]
-        pieces = (text[start:end] for start, end in itertools.pairwise(cuts))
-        return [token for piece in pieces for token in self.encode_continuation(piece)]
+        def ids(marked: dict[str, Any]) -> list[int]:
+            with self._borrow(size) as tokenizer:
+                found: list[int] = tokenizer.apply_chat_template(
+                    **marked, **options, sanitize_control_tokens=True, return_dict=False
+                )
+            return found
+
+        marked, fenced = (
+            {name: _with_keys(value, change) for name, value in inputs.items()}
+            for change in (self._marked, self._fenced)
+        )
+        if marked == fenced:
+            return ids(marked)
+        controls = set(self.controls.values())
+        return min(map(ids, (marked, fenced)), key=lambda ids: sum(n in controls for n in ids))
+
+    def _marked(self, key: str) -> str:
+        return str(mark_control_tokens(key, self._any_control))
+
+    def _fenced(self, key: str) -> str:
+        """Qwen3-Coder's template writes keys as tags, which would make a token of `|im_end|`."""
+        rest = self._any_control.sub(" ", key)
+        fence = _BREAK if self._any_control.search(f"<{rest}></{rest}>") else ""
+        return fence + self._marked(key) + fence
 
     @contextmanager
     def _borrow(self, characters: int) -> Iterator[Any]:
@@ -176,9 +184,15 @@ class HFRenderer(Renderer):
         return False
 
 
+def _with_keys(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {change(key): _with_keys(item, change) for key, item in value.items()}
+    return [_with_keys(item, change) for item in value] if isinstance(value, list) else value
+
+
 def _names_read(sources: set[str]) -> set[str]:
-    """The variables that templates read. The `generation` tag is transformers' own."""
+    """The variables that templates take. The `generation` tag is transformers' own."""
     jinja = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
     trees = [jinja.parse(re.sub(r"\{%-?\s*(end)?generation\s*-?%}", "", each)) for each in sources]
-    names = [name for tree in trees for name in tree.find_all(jinja2.nodes.Name)]
-    return {name.name for name in names if name.ctx == "load"}
+    read = {n.name for tree in trees for n in tree.find_all(jinja2.nodes.Name) if n.ctx == "load"}
+    return read & {name for tree in trees for name in jinja2.meta.find_undeclared_variables(tree)}

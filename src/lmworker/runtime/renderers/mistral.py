@@ -46,6 +46,9 @@ class MistralRenderer(TableRenderer):
     def render(self, conversation: Conversation) -> Prompt:
         """These formats have no opening for the answer, so `add_generation_prompt` adds nothing."""
         messages, tools = copy.deepcopy((conversation.messages, conversation.tools))
+        for at, message in enumerate(messages):
+            if message["role"] == "tool" and "tool_call_id" not in message:
+                raise InvalidRequest(f"messages[{at}].tool_call_id: Mistral's format requires it")
         for tool in tools or ():
             tool["function"].setdefault("parameters", {})
         if conversation.primer:

@@ -1,6 +1,5 @@
 """What renderers share whose vocabulary is a table of bytes, outside transformers."""
 
-import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,8 +23,6 @@ class TableRenderer(Renderer):
         self.special_ids = frozenset(controls.values())
         self.end_ids = frozenset([controls[roles["eos"]]])
         self.longest_token = max(map(len, pieces))
-        longest_first = sorted(controls, key=len, reverse=True)
-        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
     @abstractmethod
     def encode_plain(self, text: str) -> list[int]:
@@ -37,13 +34,13 @@ class TableRenderer(Renderer):
         first = (
             [self.controls[bos]] if bos and add_special_tokens and not text.startswith(bos) else []
         )
-        is_plain = text and not self._control.match(text)
+        is_plain = text and not self._any_control.match(text)
         return first + self.encode_continuation(self.opening + text if is_plain else text)
 
     def encode_continuation(self, text: str) -> list[int]:
         """Text that follows other ids."""
         ids: list[int] = []
-        for at, piece in enumerate(self._control.split(text)):
+        for at, piece in enumerate(self._any_control.split(text)):
             ids += [self.controls[piece]] if at % 2 else self.encode_plain(piece)
         return ids
 

@@ -4,14 +4,20 @@ import json
 import re
 import secrets
 import string
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from lmworker.plan import ReplyShape
 from lmworker.results import ToolCall
 from lmworker.runtime.replies.formats import CallFormat, Tags
 
 Found = Iterator[tuple[Any, Any]]
-_JSON = json.JSONDecoder(strict=False)
+_LARGEST = sys.float_info.max
+# JSON, and so a grammar, allows 1e999, which Python reads as an infinity that JSON lacks.
+_JSON = json.JSONDecoder(
+    strict=False, parse_float=lambda text: max(-_LARGEST, min(float(text), _LARGEST))
+)
 _CALL_KEYS = {"name", "arguments", "parameters", "id", "type"}
 _NAME = r"([^\s<>\[\]\"]+)"
 
@@ -20,11 +26,11 @@ class Unfinished(ValueError):
     """The text stops inside a string, so what looked like the block's end was part of it."""
 
 
-def read_calls(body: str, form: CallFormat, tools: Mapping[str, list[str]]) -> list[ToolCall]:
+def read_calls(body: str, form: CallFormat, shape: ReplyShape) -> list[ToolCall]:
     """The calls between a block's opener and closer, or raise `ValueError`."""
-    found = _objects(body) if form.kind == "object" else _named(body, form, tools)
+    found = _objects(body) if form.kind == "object" else _named(body, form, shape)
     try:
-        calls = [tool_call(name, arguments, tools) for name, arguments in found]
+        calls = [tool_call(name, arguments, shape.tools) for name, arguments in found]
     except json.JSONDecodeError as error:
         raise Unfinished if error.msg.startswith("Unterminated") else error from None
     except RecursionError:
@@ -36,7 +42,7 @@ def read_calls(body: str, form: CallFormat, tools: Mapping[str, list[str]]) -> l
 
 def tool_call(name: Any, arguments: Any, tools: Mapping[str, Any]) -> ToolCall:
     """A call in OpenAI's shape. Mistral's formats take back only ids of nine letters or digits."""
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    arguments = _JSON.decode(arguments) if isinstance(arguments, str) else arguments
     if not (isinstance(name, str) and name in tools and isinstance(arguments, dict)):
         raise ValueError("not a call of a tool that was offered")
     text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
@@ -55,13 +61,13 @@ def _objects(body: str) -> Found:
             yield call.get("name"), call.get("arguments", call.get("parameters", {}))
 
 
-def _named(body: str, form: CallFormat, tools: Mapping[str, list[str]]) -> Found:
+def _named(body: str, form: CallFormat, shape: ReplyShape) -> Found:
     # Mistral's version 11 writes an id of its own after the name.
     head = _pattern(form.head).replace(r"\[ARGS\]", r"(?:\[CALL_ID\]\w*)?\[ARGS\]")
     while body.strip():
         name, body = _take(head, body)
         if form.tags:
-            arguments, body = _tagged(body, form.tags, tools.get(name, []))
+            arguments, body = _tagged(body, form.tags, shape.tools.get(name, {}), shape.is_strict)
         else:
             arguments, end = _JSON.raw_decode(body := body.lstrip())
             body = body[end:]
@@ -69,25 +75,33 @@ def _named(body: str, form: CallFormat, tools: Mapping[str, list[str]]) -> Found
         yield name, arguments
 
 
-def _tagged(body: str, tags: Tags, strings: list[str]) -> tuple[dict[str, Any], str]:
-    """Where one tag opens both kinds of value, the tool's schema tells which it is."""
-    arguments, close = {}, tags.close.strip()
+def _tagged(
+    body: str, tags: Tags, strings: Mapping[str, bool], is_strict: bool
+) -> tuple[dict[str, Any], str]:
+    """Where one tag opens both kinds of value, the tool's schema tells which it is.
+
+    A value ends where its grammar ends it. With none, the tag's line breaks are optional.
+    """
+    arguments, close = {}, tags.close if is_strict else tags.close.strip()
     as_text, as_json = (re.compile(_pattern(tag)) for tag in (tags.text, tags.json))
+    line_break, has_one_tag = "\n" * tags.close.startswith("\n"), tags.text == tags.json
     while opened := as_text.match(body) or as_json.match(body):
-        value, is_closed, body = body[opened.end() :].partition(close)
+        name, body = opened[1], body[opened.end() :].removeprefix(line_break)
+        value, is_closed, body = body.partition(close)
         if not is_closed:
             raise Unfinished
-        if tags.close.startswith("\n"):
-            value = value.removeprefix("\n").removesuffix("\n")
-        is_text = opened[1] in strings if tags.text == tags.json else opened.re is as_text
-        arguments[opened[1]] = value if is_text else _value(value, tags.text == tags.json)
+        value = value if is_strict else value.removesuffix(line_break)
+        is_text = opened.re is as_text
+        if has_one_tag:
+            is_text = name in strings and not (strings[name] and value in ("null", "None"))
+        arguments[name] = value if is_text else _value(value, has_one_tag)
     return arguments, body
 
 
 def _value(text: str, may_be_text: bool) -> Any:
     """Qwen3-Coder's template prints booleans and null as Python does."""
     try:
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        return _JSON.decode({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except ValueError:
         if may_be_text:
             return text

@@ -86,6 +86,12 @@ CALL_FORMATS = {
     ),
     "llama3": CallFormat("", '{"name": "{name}", "parameters": ', "}", kind="object"),
 }
+OTHER_SPELLINGS = {
+    "deepseek_v32": {"opener": "\n\n" + CALL_FORMATS["deepseek_v32"].opener},
+    "gpt_oss": {"opener": " to=", "head": "functions.{name}<|channel|>commentary json<|message|>"},
+    "llama3": {"opener": "<|python_tag|>"},
+}
+"""A second way in which a family starts a call, which a grammar must leave open."""
 SIGNS = {
     "qwen3_coder": r"<tool_call>\s*<function=NAME>",
     "hermes": r'<tool_call>\s*\{"name": "NAME"',

@@ -75,7 +75,7 @@ class ReplyReader:
             if closers and not closer:
                 break
             try:
-                self._read.tool_calls += read_calls(body, form, self._shape.tools)
+                self._read.tool_calls += read_calls(body, form, self._shape)
             except ValueError as error:
                 if closer and isinstance(error, Unfinished):
                     continue
