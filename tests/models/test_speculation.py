@@ -54,10 +54,10 @@ def test_a_perfect_drafter_is_always_right_even_when_sampling(tiny):
 
 def test_a_drafter_that_is_mostly_wrong_is_left_alone(tiny):
     with Served(tiny("llama"), drafter=tiny("llama", seed=1)) as served:
-        speculator = priced(served, drafter=Cost(0.4, 0.0004))
+        speculator = priced(served, drafter=Cost(0.6, 0.0006))
         served.answer(**{**JOBS[2], "max_tokens": 400, "temperature": 2})
-        assert speculator.drafter.rate < 0.5
-        assert speculator.guessed < 150
+        assert speculator.drafter.rate < 0.65
+        assert 0 < speculator.guessed < 100
 
 
 def test_nothing_is_guessed_where_a_guess_costs_a_whole_token(tiny):

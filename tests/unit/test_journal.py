@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 
 import fakeredis
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import lmworker
 from lmworker.journal.claims import Bid, Claims, Write
 from lmworker.settings import Settings
+from lmworker.tasks.attempt import Attempt
 from lmworker.tasks.generate import GenerateTask, NotHere
 from tests.support import scripted
 from tests.support.checker import Journal, sound
@@ -69,6 +71,18 @@ def test_a_job_runs_once_however_often_it_is_delivered(client, task, redis):
     written = sound(redis, job.id)
     assert task(job, owner="b") == job.result() == result
     assert Journal.read(redis, job.id) == written
+
+
+def test_a_reply_that_is_read_late_does_not_count_as_news_of_the_job(
+    client, run, claims, monkeypatch
+):
+    record = run(claims.claim(Bid(client.generate(prompt="a").id, "a", "message")))[1]
+    attempt, now = Attempt(record, "a", ()), time.monotonic()
+    write = attempt.next_write()
+    [reply] = run(claims.write([write]))
+    monkeypatch.setattr(time, "monotonic", lambda: now + 600)
+    attempt.wrote(write, *reply)
+    assert attempt.next_write().heard < record.now + 60_000
 
 
 def test_the_same_id_is_the_same_job_or_a_conflict(client, redis):

@@ -32,7 +32,7 @@ def read_order(args: Sequence[Any], kwargs: Mapping[str, Any], settings: Setting
             raise InvalidRequest(f"{name}: given as well as a positional argument; give one")
     parent, rendered = args[0], None
     if isinstance(parent, dict) and "token_ids" in parent and "finish_reason" not in parent:
-        if "formatted_prompt" in parent:
+        if parent.keys() & {"formatted_prompt", "primer", "tools"}:
             carried = {name: parent.get(name) for name in ("primer", "tools")}
             chat = validate(RenderFields, {"messages": _ANY_MESSAGES, **carried}, settings)
             rendered = Rendered(chat.get("primer", ""), chat.get("tools", []))

@@ -43,7 +43,8 @@ class Attempt:
         self.fate: Fate | None = None
         self.settled = threading.Event()
         self._clock = record.now - time.monotonic() * 1000
-        self._heard = record.now
+        self._heard = self._sent = record.now
+        """When the last confirmed write was sent. Its reply may have waited out a freeze."""
         self._generation: Generation | None = None
         self._cause: Cause | None = None
         self._prepared = self._leaving = False
@@ -116,7 +117,7 @@ class Attempt:
                 except Exception as error:  # this thread writes for every job
                     self._conclude(EngineError(f"the answer cannot be written: {type(error)}"))
                 self._last_write = self._leaving
-            events, fields = list(self._events), dict(self._fields)
+            events, fields, self._sent = list(self._events), dict(self._fields), self._now()
             return Write(
                 record.id, self.owner, record.seq, events, fields, self.ending, self._heard
             )
@@ -138,7 +139,7 @@ class Attempt:
                 self._confirm(write, verdict)
 
     def _confirm(self, write: Write, verdict: WriteVerdict) -> None:
-        self._full_since, self._heard = None, self._now()
+        self._full_since, self._heard = None, self._sent
         self.record.seq += len(write.events)
         del self._events[: len(write.events)]
         for name in write.fields:
