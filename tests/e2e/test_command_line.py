@@ -38,6 +38,8 @@ def test_generate_streams_text_or_prints_json(shell):
 
 def test_render_and_tokenize(shell, tmp_path):
     assert shell("render", "Hi", "--system", "S").stdout == "[system]S[user]Hi[assistant]\n"
+    narrow = {**os.environ, "PYTHONIOENCODING": "ascii"}
+    assert shell("render", "é", env=narrow).stdout == "[user]é[assistant]\n"
     assert shell("tokenize", "Hi").stdout == "72 105\n"
     saved = tmp_path / "chat.json"
     saved.write_text('[\r\n{"role": "user", "content": "é"}]\r\n', encoding="utf-8-sig")

@@ -93,3 +93,12 @@ def test_the_fingerprint_follows_the_weights_and_not_their_place_or_dtype(tiny, 
     first = load(tiny("llama")).model.fingerprint
     assert load(folder, dtype="float16").model.fingerprint == first
     assert load(tiny("llama", seed=1)).model.fingerprint != first
+
+
+def test_a_template_as_an_editor_saves_it_gives_the_same_prompt(folder, tmp_path):
+    saved = tmp_path / "chat.jinja"
+    text = "{% for m in messages %}\r\n[{{ m.content }}]\r\n{% endfor %}\r\n\r\n  \r\n"
+    saved.write_text(text, encoding="utf-8-sig")
+    runtime = load(folder, chat_template=saved)
+    messages = [{"role": "user", "content": "é"}]
+    assert runtime.render({"messages": messages}).formatted_prompt == "[é]\n"

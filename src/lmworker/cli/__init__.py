@@ -1,5 +1,6 @@
 """The `lmworker` command."""
 
+import io
 import os
 import sys
 from typing import Any
@@ -18,6 +19,8 @@ _INTERRUPTED = 130
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         """Turn each of our errors into one line and an exit code."""
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes more than a locale may hold
+            sys.stdout.reconfigure(encoding="utf-8")
         try:
             check_environment()
             return super().invoke(ctx)

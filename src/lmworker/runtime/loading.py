@@ -1,6 +1,7 @@
 """From settings to a runtime: the one load of a worker's life."""
 
 import gc
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ def _load(settings: Settings) -> Runtime:
         raise ConfigError("drafter: has no use while speculation is off")
     if settings.threads:
         torch.set_num_threads(settings.threads)
-    template = read_text(settings.chat_template) if settings.chat_template else None
+    template = _read_template(settings.chat_template) if settings.chat_template else None
     files = Checkpoint("model", settings.model, settings.revision, settings.trust_remote_code)
     renderer_name, renderer = _renderer(files, settings.renderer, template)
     model, draft_model = files.model(dtype, device), None
@@ -71,6 +72,12 @@ def _load(settings: Settings) -> Runtime:
     engine = build_engine(model, draft_model, sample_ids * 32, settings)
     engine.features["int8_weights"] = settings.quantization == "int8"
     return Runtime(facts, renderer, engine)
+
+
+def _read_template(path: Path) -> str:
+    """Blank lines that an editor leaves after the last tag would end every prompt."""
+    text = read_text(path)
+    return text.rstrip() if text.rstrip().endswith("%}") else text
 
 
 def _renderer(files: Checkpoint, name: str, template: str | None) -> tuple[str, Renderer]:
