@@ -17,6 +17,8 @@ from tests.support.models import NATIVE, Served, stock_greedy
 
 FAST = ("triton_attention", "fused_layers", "cuda_graphs", "fast_sampling")
 IDS = random.Random(0).choices(range(3, 300), k=60)
+# The hf renderer needs a newer transformers than a GPU's machine may have.
+IDS_ONLY = {"renderer": "none"}
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
@@ -35,7 +37,7 @@ def serve(tiny, device, monkeypatch):
         monkeypatch.setattr(attention, "_MOST_SPLITS", 1)
 
     def serve(name="llama", **settings):
-        chosen = {"device": str(device), "max_jobs": 4, "kv_cache_tokens": 80}
+        chosen = {"device": str(device), "max_jobs": 4, "kv_cache_tokens": 80, **IDS_ONLY}
         return Served(tiny(name), **{**chosen, "speculation": device.type != "cpu", **settings})
 
     return serve
@@ -77,7 +79,7 @@ def test_every_fast_path_passes_its_check_in_half_precision(serve, dtype):
 
 def test_a_seed_gives_the_cpus_answer_with_a_drafter_too(serve, tiny):
     request = job(IDS[:5] * 3, 10, temperature=0.8, top_p=0.9, seed=3, frequency_penalty=0.3)
-    with Served(tiny("llama"), native_kernels=False, speculation=False) as plain:
+    with Served(tiny("llama"), native_kernels=False, speculation=False, **IDS_ONLY) as plain:
         expected = plain.answer(**request).token_ids
     with serve(drafter=tiny("llama"), speculation=True, cuda_graphs=False) as served:
         served.engine.speculator.drafter.choose = lambda rooms, *_: (
