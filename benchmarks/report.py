@@ -55,7 +55,7 @@ def spread(values):
 
 
 def _number(value):
-    return f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:#.3g}"
+    return f"{value:,.0f}" if value >= 99.95 or value == int(value) else f"{value:#.3g}"
 
 
 def table(head, rows):
