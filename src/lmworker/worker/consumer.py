@@ -10,6 +10,7 @@ from celery.worker import consumer, state
 
 log = logging.getLogger(__name__)
 
+_SUBSCRIBE_SECONDS = 0.02
 _LISTEN_SECONDS = 0.25
 _RECONNECT_SECONDS = 0.5
 
@@ -31,6 +32,9 @@ class Consumer(consumer.Consumer):
         """Listen until Celery stops, or loses its connection and calls this again."""
         handler = self.create_task_handler()
         self.app.service.open(lambda delivery: handler(delivery.for_celery()))
+        # kombu subscribes at its first wait, and a command that is sent before then is lost.
+        with contextlib.suppress(TimeoutError):
+            connection.drain_events(timeout=_SUBSCRIBE_SECONDS)
         self.on_ready()
         while self.connection:
             state.maybe_shutdown()
