@@ -47,8 +47,7 @@ def build(
         calls = _calls(lark, form, tools, shape, many_calls)
         may_lead = text == ANY_TEXT and form.opener and not shape.is_harmony
         ways.append(f"{(lark.text_up_to if may_lead else lark.fixed)(form.opener)} {calls}")
-        if not may_lead and (changes := OTHER_SPELLINGS.get(shape.calls or "")):
-            other = form._replace(opener=changes["opener"], head=changes.get("head", form.head))
+        if not may_lead and (other := OTHER_SPELLINGS.get(shape.calls or "")):
             same = (
                 calls if other.head == form.head else _calls(lark, other, tools, shape, many_calls)
             )

@@ -46,8 +46,12 @@ def text_parameters(tool: Tool, is_strict: bool) -> dict[str, bool]:
         if not is_strict:
             if (types := _types(schema, root)) - {"null"} == {"string"}:
                 found[name] = "null" in types
-        elif isinstance(schema, dict) and schema.keys() <= {*_NOTES, "enum"}:
-            found |= {name: False} if schema.get("type") == "string" else {}
+        elif (
+            isinstance(schema, dict)
+            and schema.get("type") == "string"
+            and schema.keys() <= {*_NOTES, "enum"}
+        ):
+            found[name] = False
     return found
 
 

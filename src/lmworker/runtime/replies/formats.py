@@ -87,9 +87,13 @@ CALL_FORMATS = {
     "llama3": CallFormat("", '{"name": "{name}", "parameters": ', "}", kind="object"),
 }
 OTHER_SPELLINGS = {
-    "deepseek_v32": {"opener": "\n\n" + CALL_FORMATS["deepseek_v32"].opener},
-    "gpt_oss": {"opener": " to=", "head": "functions.{name}<|channel|>commentary json<|message|>"},
-    "llama3": {"opener": "<|python_tag|>"},
+    "deepseek_v32": CALL_FORMATS["deepseek_v32"]._replace(
+        opener="\n\n" + CALL_FORMATS["deepseek_v32"].opener
+    ),
+    "gpt_oss": CALL_FORMATS["gpt_oss"]._replace(
+        opener=" to=", head="functions.{name}<|channel|>commentary json<|message|>"
+    ),
+    "llama3": CALL_FORMATS["llama3"]._replace(opener="<|python_tag|>"),
 }
 """A second way in which a family starts a call, which a grammar must leave open."""
 SIGNS = {
