@@ -16,7 +16,7 @@ run: .venv/.worker
 	@$(BIN)/lmworker run $(ARGS) -- "$$PROMPT"
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

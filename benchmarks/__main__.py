@@ -15,7 +15,7 @@ from benchmarks.loads import read_prompts
 from benchmarks.races import RACES, SMALL, race
 from lmworker import ConfigError
 
-PARTS = [*RACES, "behaviour", "perplexity"]
+PARTS = [*RACES, "behaviour", "saved-cache", "perplexity"]
 JOBS = [1, 4, 16, 64]
 
 
@@ -92,6 +92,8 @@ def main():
     figures = results["figures"]
     if "behaviour" in options.only:
         figures["behaviour"] = behaviour.behaviour(options.texts, tokenizer, options.rounds)
+    if "saved-cache" in options.only:
+        figures["saved-cache"] = behaviour.saved_cache(options.texts, tokenizer, options.rounds)
     if "perplexity" in options.only:
         figures["perplexity"] = behaviour.perplexity(options.texts, tokenizer)
     save(results, options.out)

@@ -1,10 +1,13 @@
-"""What lmworker alone is measured on: waits under load, the prefix cache, and int8's cost."""
+"""What lmworker alone is measured on: waits under load, the caches, and int8's cost."""
 
 import asyncio
 import math
+import os
 import statistics
+import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 
@@ -42,6 +45,27 @@ def behaviour(texts, tokenizer, rounds):
         for figures in found:
             figures |= asyncio.run(burst(queue, prompts[:16]))
     return {name: [figures[name] for figures in found] for name in found[0]}
+
+
+def saved_cache(texts, tokenizer, rounds):
+    """Each figure is a new worker's first job, after 2,000 tokens that an earlier one saved."""
+    long, found = long_ids(tokenizer, texts, 0), {"without": [], "with": []}
+    prompt = long + long[-20:]
+    with tempfile.TemporaryDirectory() as folder:
+        with Queue(SMALL) as queue:
+            queue.start(None, cache_dir=folder)
+            queue.client.cache_prefill(name="long", prompt=long)
+        for _ in range(rounds):
+            for name, fields in (("without", {}), ("with", {"cache": "long"})):
+                with Queue(SMALL) as queue:
+                    queue.start(None, cache_dir=folder)
+                    for path in Path(folder).iterdir():  # as on a host that has never read it
+                        with path.open("rb") as file:
+                            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                    [[sent, first]] = queue.run([prompt], {**GREEDY, "max_tokens": 1, **fields}, 1)
+                found[name].append((first[0][0] - sent) * 1000)
+    figures = {f"first token {name} the saved cache, ms": found[name] for name in found}
+    return figures | {"sooner by, times": list(np.divide(found["without"], found["with"]))}
 
 
 def second_turn(queue, long, question):

@@ -22,6 +22,7 @@ from lmworker.errors import (
 from lmworker.events import ChunkEvent, DoneEvent, ErrorEvent, Event, ResumeEvent, StartEvent
 from lmworker.requests import Message
 from lmworker.results import (
+    CachePrefillResult,
     Capabilities,
     DetokenizeResult,
     GenerateResult,
@@ -33,10 +34,10 @@ from lmworker.results import (
 )
 
 __all__ = [
-    "AsyncClient", "AsyncJob", "Capabilities", "ChunkEvent", "Client", "ConfigError", "Conflict",
-    "ContextLength", "DetokenizeResult", "DoneEvent", "EngineError", "Error", "ErrorEvent", "Event",
-    "Expired", "GenerateResult", "InvalidRequest", "Job", "Message", "ModelChanged", "NotFound",
-    "QueueFull", "RenderResult", "ResumeEvent", "StartEvent", "Timings", "TokenLogprobs",
-    "TokenizeResult", "TooLarge", "ToolCall", "Unavailable", "Unsupported", "WaitTimeout",
-    "WorkerLost",
+    "AsyncClient", "AsyncJob", "CachePrefillResult", "Capabilities", "ChunkEvent", "Client",
+    "ConfigError", "Conflict", "ContextLength", "DetokenizeResult", "DoneEvent", "EngineError",
+    "Error", "ErrorEvent", "Event", "Expired", "GenerateResult", "InvalidRequest", "Job", "Message",
+    "ModelChanged", "NotFound", "QueueFull", "RenderResult", "ResumeEvent", "StartEvent", "Timings",
+    "TokenLogprobs", "TokenizeResult", "TooLarge", "ToolCall", "Unavailable", "Unsupported",
+    "WaitTimeout", "WorkerLost",
 ]  # fmt: skip

@@ -4,6 +4,8 @@ It is journalled at the first start, because templates print the date and defaul
 a worker that takes the job over must run the very same one.
 """
 
+import hashlib
+from array import array
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -57,6 +59,16 @@ class Grammar(BaseModel):
     source: str
 
 
+class Inset(BaseModel):
+    """The positions of a prompt that stand for a picture. The picture stays in the request."""
+
+    model_config = ConfigDict(frozen=True)
+
+    digest: str
+    start: int
+    end: int
+
+
 class Plan(BaseModel):
     """Everything that shapes an answer."""
 
@@ -75,3 +87,14 @@ class Plan(BaseModel):
     reply: ReplyShape | None = None
     grammar: Grammar | None = None
     logprobs: int | None = None
+    pictures: list[Inset] = []
+    cache: str | None = None
+    cache_tokens: int | None = None
+
+    def marked_ids(self) -> list[int]:
+        """The prompt as a cache knows it. Pictures share their ids, so those become digests."""
+        ids = list(self.prompt_ids)
+        for inset in self.pictures:
+            noise = hashlib.shake_256(inset.digest.encode()).digest(8 * (inset.end - inset.start))
+            ids[inset.start : inset.end] = (word | -(2**63) for word in array("q", noise))
+        return ids

@@ -1,8 +1,9 @@
 """The fields of each task, declared once: validation, typing and CLI flags follow from these."""
 
+import os
 from typing import Annotated, Any, Literal, Required
 
-from pydantic import ConfigDict, Discriminator, Field, Tag, with_config
+from pydantic import ConfigDict, Discriminator, Field, SkipValidation, Tag, with_config
 from typing_extensions import TypedDict
 
 JOB_ID = r"[A-Za-z0-9._-]{1,128}"
@@ -20,6 +21,10 @@ _Seconds = Annotated[float, Field(gt=0, le=1e9)]
 _Bias = Annotated[float, Field(ge=-1e4, le=1e4)]
 _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
 TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]
+_Prompt = Annotated[_Text | Annotated[TokenIds, Tag("<list>")], _by_shape]
+_CacheName = Annotated[str, Field(min_length=1, max_length=256)]
+# A path or bytes get only as far as the client, and `images.gather` checks the rest.
+_Image = Annotated[str | dict[str, Any] | bytes | os.PathLike[str], SkipValidation]
 
 
 @_strict
@@ -29,6 +34,7 @@ class Part(TypedDict, total=False):
     type: Required[str]
     text: str
     image_url: Any
+    image: Any
 
 
 @_strict
@@ -57,6 +63,10 @@ class ChatFields(TypedDict, total=False):
     """How much a reasoning model thinks: none, minimal, low, medium, high, xhigh or max."""
     template_kwargs: dict[str, Any]
     """Variables for the chat template."""
+    images: list[_Image]
+    """Pictures for a vision model, as base64 or data URLs."""
+    max_image_size: Annotated[int, Field(ge=1, le=16384)]
+    """The longest side that a picture keeps, in pixels (768)."""
 
 
 @_strict
@@ -103,7 +113,7 @@ class SamplingFields(TypedDict, total=False):
 class GenerateFields(ChatFields, SamplingFields, total=False):
     """The arguments of `lmworker.generate`."""
 
-    prompt: Annotated[_Text | Annotated[TokenIds, Tag("<list>")], _by_shape]
+    prompt: _Prompt
     timeout: _Seconds
     """Seconds from the job's first start until it finishes with `timeout`."""
     retention: Annotated[int, Field(ge=1, le=10**9)]
@@ -125,10 +135,10 @@ class GenerateFields(ChatFields, SamplingFields, total=False):
         Discriminator(lambda value: "<object>" if isinstance(value, dict) else "<text>"),
     ]
     """auto, none, required, or the name of a tool that must be called."""
-    images: list[str]
-    max_image_size: Annotated[int, Field(ge=1)]
-    cache: str
+    cache: _CacheName
+    """A prompt cache to start from, by the name that cache_prefill gave it."""
     cache_trim_tokens: Annotated[int, Field(ge=0)]
+    """Use no more than this many of that cache's tokens."""
     cache_salt: str
     """Jobs with different salts share no cached prefix."""
 
@@ -148,6 +158,21 @@ class TokenizeFields(RenderFields, total=False):
     text: str
     add_special_tokens: bool
     """Let the tokenizer add its BOS to `text` (true)."""
+
+
+@_strict
+class CachePrefillFields(RenderFields, total=False):
+    """The arguments of `lmworker.cache_prefill`."""
+
+    name: Required[_CacheName]
+    prompt: _Prompt
+    add_special_tokens: bool
+    base: _CacheName
+    """A cache that has the start of this prefix already."""
+    trim_to_tokens: Annotated[int, Field(ge=0)]
+    """Take no more than this many tokens from the base."""
+    cache_salt: str
+    """Only jobs with this salt find the cache."""
 
 
 @_strict
@@ -186,3 +211,5 @@ TEXT_TASKS: dict[str, type[Any]] = {
     "capabilities": NoFields,
 }
 """The tasks that need no forward pass, and their arguments."""
+CALLS = {**TEXT_TASKS, "cache_prefill": CachePrefillFields}
+"""The tasks that have no journal."""

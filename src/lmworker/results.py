@@ -86,6 +86,9 @@ class RenderResult(Reply):
     """The start of the answer that the prompt ends with, for a chained `generate`."""
     tools: WhereItApplies[list[dict[str, Any]]] = None
     """The tools that the prompt offers, for the same."""
+    images: WhereItApplies[list[Any]] = None
+    """The pictures that the prompt has places for, in order, for the same."""
+    max_image_size: WhereItApplies[int] = None
 
 
 class TokenizeResult(Reply):
@@ -99,6 +102,13 @@ class DetokenizeResult(Reply):
     """Ids as text."""
 
     text: str
+
+
+class CachePrefillResult(Reply):
+    """A prompt cache that has been saved."""
+
+    name: str
+    token_count: int
 
 
 class SpecialToken(Reply):

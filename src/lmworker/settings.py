@@ -51,6 +51,8 @@ class ClientSettings(BaseModel):
     """The most characters in a stop string."""
     max_grammar_bytes: _Count = 2**20
     """The most bytes of `tools`, or of a schema, a grammar, a regex or choices."""
+    max_images: Annotated[int, Field(ge=0, le=1024)] = 16
+    """The most images in a request. At 0, a worker serves a vision model's text alone."""
     max_nesting: Annotated[int, Field(ge=5, le=128)] = 64
     """The deepest nesting of lists and objects in a request."""
 
@@ -115,6 +117,12 @@ class Settings(ClientSettings):
     """The most prompt tokens in a step beside running streams (64 on a CPU, 2048 on a GPU)."""
     prefix_cache: bool = True
     """Reuse the keys and values of a prompt's start that an earlier job computed."""
+    cache_dir: Path = Path("~/.cache/lmworker/prompts")
+    """The folder of named prompt caches, which workers can share."""
+    cache_max_bytes: _Count = 10 * 2**30
+    """The most that those caches take together. The least recently used go first."""
+    max_image_pixels: _Count = 64_000_000
+    """The most pixels in an image, before it is scaled."""
     speculation: bool = True
     """Guess ahead from the text so far, and with any drafter, where that pays."""
     drafter: Annotated[str, Field(min_length=1)] | None = None

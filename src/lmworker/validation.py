@@ -10,7 +10,15 @@ from typing import Any, TypeVar, cast
 from pydantic import TypeAdapter, ValidationError
 
 from lmworker.errors import InvalidRequest, TooLarge
-from lmworker.requests import CONSTRAINTS, GenerateFields, Message, RenderFields, TokenizeFields
+from lmworker.images import gather
+from lmworker.requests import (
+    CONSTRAINTS,
+    CachePrefillFields,
+    GenerateFields,
+    Message,
+    RenderFields,
+    TokenizeFields,
+)
 from lmworker.settings import ClientSettings
 from lmworker.tools import arguments_of, check_tools, chosen
 
@@ -19,10 +27,12 @@ Fields = TypeVar("Fields", bound=Mapping[str, Any])
 # A request has exactly one of its task's inputs.
 _INPUTS: dict[type, tuple[str, ...]] = {
     GenerateFields: ("prompt", "messages"),
+    CachePrefillFields: ("prompt", "messages"),
     RenderFields: ("messages",),
     TokenizeFields: ("text", "messages"),
 }
 _NEED_MESSAGES = ("tools", "reasoning_effort", "template_kwargs", "add_generation_prompt")
+_NEED_ANOTHER = {"cache_trim_tokens": "cache", "trim_to_tokens": "base"}
 
 
 def validate(kind: type[Fields], given: Mapping[str, Any], limits: ClientSettings) -> Fields:
@@ -55,7 +65,9 @@ def validate(kind: type[Fields], given: Mapping[str, Any], limits: ClientSetting
         checked = _adapter(kind).validate_python(fields)
     except ValidationError as error:
         raise InvalidRequest(_describe(error)) from None
-    _check_inputs(checked, _INPUTS.get(kind, ()))
+    if inputs := _INPUTS.get(kind):
+        _check_inputs(checked, inputs)
+        _check_images(checked, limits, are_read="prompt" in inputs)
     return cast(Fields, checked)
 
 
@@ -117,8 +129,9 @@ def _without_blanks(message: Any) -> Any:
 
 
 def _check_inputs(fields: Mapping[str, Any], inputs: tuple[str, ...]) -> None:
-    if not inputs:
-        return
+    for name, needed in _NEED_ANOTHER.items():
+        if name in fields and needed not in fields:
+            raise InvalidRequest(f"{name}: has no use without {needed}")
     present = [name for name in inputs if name in fields]
     if not present:
         raise InvalidRequest(f"{' or '.join(inputs)}: required")
@@ -135,6 +148,26 @@ def _check_inputs(fields: Mapping[str, Any], inputs: tuple[str, ...]) -> None:
         chosen(fields.get("tool_choice", "auto"), fields.get("tools", ()))
     for index, message in enumerate(fields.get("messages", ())):
         _check_message(message, f"messages[{index}]")
+
+
+def _check_images(fields: Mapping[str, Any], limits: ClientSettings, are_read: bool) -> None:
+    """Where they need not be read, a chat format may want no more than their places."""
+    if not are_read and not fields.get("images"):
+        contents = (message.get("content") for message in fields.get("messages", ()))
+        parts = (part for content in contents if isinstance(content, list) for part in content)
+        _count_images(sum(part["type"] != "text" for part in parts), limits)
+        return
+    _, sources = gather(fields)
+    _count_images(len(sources), limits)
+    for source in sources:
+        source.read()
+
+
+def _count_images(count: int, limits: ClientSettings) -> None:
+    if count > limits.max_images > 0:
+        raise TooLarge(
+            f"images: {count} of them, and the limit is {limits.max_images} (max_images)"
+        )
 
 
 def _check_message(message: Mapping[str, Any], place: str) -> None:

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.fleet import LMWORKER, ROOT, Fleet
 from tests.support.models import SMOL
+from tests.support.pictures import SMOLVLM
 from tests.support.servers import RedisServer
 
 REAL = {"command": [*LMWORKER, "worker"], "device": "cpu", "model": SMOL}
@@ -24,6 +25,7 @@ def fleet(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(folder), prepend=":")
         own = fleet.start(**REAL, renderer="my_module:Interview", queue="interview")
+        patch.setenv("LMWORKER_CACHE_DIR", str(folder / "caches"))
         patch.setenv("LMWORKER_REDIS_URL", server.url)
         fleet.worker(**REAL), own.ready()
         yield fleet
@@ -58,3 +60,16 @@ def test_the_renderers_page(fleet, capsys):
     assert fleet.client().capabilities().special_tokens["eos"].id not in shown.token_ids
     result = client.generate(messages=typed, max_tokens=3, ignore_eos=True).result(timeout=60)
     assert (result.prompt_tokens, result.generation_tokens) == (len(shown.token_ids), 3)
+
+
+def test_the_prompt_caches_page(fleet, capsys):
+    output = printed(examples("docs/prompt-caches.md")[0], capsys)
+    saved, used, whole, longer = map(int, re.findall(r"\d+", output))
+    assert 300 < saved == used < longer < whole
+
+
+def test_the_images_page(fleet, capsys, monkeypatch, tmp_path):
+    fleet.worker(**{**REAL, "model": SMOLVLM}, queue="images")
+    monkeypatch.setenv("LMWORKER_QUEUE", "images")
+    monkeypatch.chdir(tmp_path)
+    assert "red" in printed(examples("docs/images.md")[0], capsys).lower()

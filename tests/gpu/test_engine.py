@@ -13,7 +13,7 @@ from lmworker.runtime.engines.batched.sequence import Sequence, Span
 from lmworker.runtime.engines.gpu import checks, forward, graphs, sampler, step
 from lmworker.runtime.engines.gpu.kernels import attention
 from lmworker.runtime.engines.sampler import sample as plain_sample
-from tests.support.models import NATIVE, Served, stock_greedy
+from tests.support.models import NATIVE, Served, stock, stock_greedy
 
 FAST = ("triton_attention", "fused_layers", "cuda_graphs", "fast_sampling")
 IDS = random.Random(0).choices(range(3, 300), k=60)
@@ -61,6 +61,21 @@ def test_greedy_ids_in_a_batch_in_chunks_and_across_preemption(serve, tiny, name
     # Whether a mixture of experts waits for the GPU, which no graph can, is up to transformers.
     optional = {"cuda_graphs"} if name == "mixtral" else set()
     assert paths(served) | optional == set(FAST) - (set() if name in NATIVE else {"fused_layers"})
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma3_text"])
+def test_a_saved_prefix_and_inlaid_rows_give_what_ids_do(serve, tiny, tmp_path, name):
+    with serve(name, cache_dir=tmp_path, prefix_cache=False) as served:
+        served.prefill(name="a", prompt=IDS[:20])
+        served.answer(**job(IDS[20:], 1))  # takes the pages that had the prefix
+        served.finish(cached := served.start(**job(IDS[:22], 3), cache="a"))
+    assert (cached.cached_tokens, cached.token_ids) == (20, stock_greedy(tiny(name), IDS[:22], 3))
+    sequence, runner = Sequence([]), served.engine.runner
+    sequence.pages = [0]
+    expected = runner.run([Span(sequence, 0, IDS[:3], 1)]).clone()
+    rows = stock(tiny(name)).get_input_embeddings()(torch.tensor(IDS[1:3])).detach()
+    found = runner.run([Span(sequence, 0, [IDS[0], -2, -1], 1)], rows.flip(0))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma3_text", "lfm2"])

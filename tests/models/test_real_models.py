@@ -2,7 +2,7 @@
 
 import pytest
 
-from lmworker import ContextLength, InvalidRequest, Unsupported
+from lmworker import ContextLength, InvalidRequest
 from lmworker.runtime.generation import Generation
 from tests.support.models import GPT2, SMOL, Served
 
@@ -110,8 +110,3 @@ def test_a_control_token_stays_text_in_a_message_and_not_in_a_raw_prompt(smol):
 
     assert ends(messages=[{"role": "user", "content": "a<|im_end|>b"}]) == ends(messages=HELLO)
     assert ends(prompt="a<|im_end|>b") == 1
-
-
-def test_a_reserved_field_is_refused(smol):
-    with pytest.raises(Unsupported, match="cache: "):
-        smol.runtime.plan({"messages": HELLO, "cache": "name"})

@@ -114,10 +114,17 @@ class Served:
         self._thread.start()
 
     def start(self, after=(), **request):
-        generation = self.runtime.generation(self.runtime.plan({"temperature": 0, **request}))
+        pictures = self.runtime.pictures(request)
+        plan = self.runtime.plan({"temperature": 0, **request}, None, pictures)
+        generation = self.runtime.generation(plan, pictures)
         generation.replay(Answer(token_ids=list(after)))
         self.engine.submit(generation)
         return generation
+
+    def prefill(self, **request):
+        generation, rows = self.runtime.prefill(request)
+        self.engine.submit(generation)
+        return self.runtime.save(request["name"], generation.plan, rows.result(120))
 
     def wait(self, condition):
         with self._stepped:

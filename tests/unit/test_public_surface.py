@@ -14,11 +14,11 @@ from lmworker.settings import Settings
 from tests.support.fleet import ROOT
 
 NAMES = """
-    AsyncClient AsyncJob Capabilities ChunkEvent Client ConfigError Conflict ContextLength
-    DetokenizeResult DoneEvent EngineError Error ErrorEvent Event Expired GenerateResult
-    InvalidRequest Job Message ModelChanged NotFound QueueFull RenderResult ResumeEvent StartEvent
-    Timings TokenLogprobs TokenizeResult TooLarge ToolCall Unavailable Unsupported WaitTimeout
-    WorkerLost
+    AsyncClient AsyncJob CachePrefillResult Capabilities ChunkEvent Client ConfigError Conflict
+    ContextLength DetokenizeResult DoneEvent EngineError Error ErrorEvent Event Expired
+    GenerateResult InvalidRequest Job Message ModelChanged NotFound QueueFull RenderResult
+    ResumeEvent StartEvent Timings TokenLogprobs TokenizeResult TooLarge ToolCall Unavailable
+    Unsupported WaitTimeout WorkerLost
 """
 CODES = """
     invalid_request context_length unsupported too_large expired worker_lost model_changed

@@ -15,12 +15,12 @@ from lmworker.cli.prompts import (
     read_request,
 )
 from lmworker.client.blocking import Client, Job
-from lmworker.client.operations import TEXT_TIMEOUT
+from lmworker.client.operations import PREFILL_TIMEOUT, TEXT_TIMEOUT
 from lmworker.errors import WaitTimeout
 from lmworker.events import Event
 from lmworker.journal.jobs import Jobs
 from lmworker.journal.link import Link
-from lmworker.requests import RenderFields, TokenizeFields
+from lmworker.requests import CachePrefillFields, RenderFields, TokenizeFields
 from lmworker.settings import ClientSettings
 
 _QUIET_SECONDS = 5
@@ -75,6 +75,23 @@ def tokenize(as_json: bool, wait: float, **given: Any) -> None:
 
 
 @click.command()
+@click.argument("name")
+@prompt_flags
+@click.option("--raw", is_flag=True, help="Take PROMPT as written, with no template.")
+@field_flags(CachePrefillFields, [*CHAT_FLAGS, "base", "trim_to_tokens", "cache_salt"])
+@json_flag
+@click.option("--wait", type=float, default=PREFILL_TIMEOUT, help="Seconds to wait for it (600).")
+@settings_flags(ClientSettings)
+def cache_prefill(as_json: bool, wait: float, **given: Any) -> None:
+    """Compute a prefix once, and save it as NAME for `generate --cache NAME`."""
+    if given["system"] and not given["messages"] and given["prompt"] is None:
+        given["prompt"] = ""
+    with _client(given) as client:
+        result = client.cache_prefill(timeout=wait, **read_request(given))
+    print(result.model_dump_json() if as_json else f"Saved {result.token_count} tokens.")
+
+
+@click.command()
 @click.argument("job_ids", nargs=-1)
 @click.option("--all", "everything", is_flag=True, help="Cancel every job of the queue.")
 @json_flag
@@ -90,7 +107,7 @@ def cancel(job_ids: tuple[str, ...], everything: bool, as_json: bool, **given: A
     print(json.dumps({"cancelled": count}) if as_json else f"Cancelled {count}{ended}.")
 
 
-COMMANDS = [generate, render, tokenize, cancel]
+COMMANDS = [generate, render, tokenize, cache_prefill, cancel]
 
 
 def _client(given: dict[str, Any]) -> Client:

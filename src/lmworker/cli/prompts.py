@@ -16,16 +16,24 @@ from lmworker.events import ChunkEvent, Event
 from lmworker.requests import CONSTRAINTS, EnqueueFields, SamplingFields
 from lmworker.settings import read_text
 
-CHAT_FLAGS = ("primer", "tools", "reasoning_effort", "template_kwargs")
+CHAT_FLAGS = ("primer", "tools", "reasoning_effort", "template_kwargs", "max_image_size")
 _BEYOND_SAMPLING = (
     *(*CHAT_FLAGS, "tool_choice", *CONSTRAINTS, "logprobs"),
-    *("timeout", "metadata", "cache_salt"),
+    *("timeout", "metadata", "cache", "cache_trim_tokens", "cache_salt"),
 )
 
 
 def prompt_flags(command: Command) -> Command:
     """PROMPT, or a whole conversation from a file."""
     for decorate in (
+        click.option(
+            "--image",
+            "images",
+            type=Path,
+            multiple=True,
+            metavar="FILE",
+            help="A picture. Can be repeated.",
+        ),
         click.option("--system", help="A system message."),
         click.option("--messages", type=Path, metavar="FILE", help="A JSON list of messages."),
         click.argument("prompt", required=False),

@@ -18,6 +18,7 @@ from lmworker.cli.prompts import generate_flags, print_answer, read_request
 from lmworker.client.blocking import Client, Job
 from lmworker.errors import Unavailable, WaitTimeout
 from lmworker.events import Event
+from lmworker.images import with_files_read
 from lmworker.requests import GenerateFields
 from lmworker.settings import ENV_PREFIX, ClientSettings, Settings
 from lmworker.validation import validate
@@ -29,7 +30,8 @@ from lmworker.validation import validate
 def run(as_json: bool, **given: Any) -> None:
     """Answer PROMPT through a worker of its own, and a Redis of its own unless one is set."""
     settings = take_settings(Settings, given)
-    request = validate(GenerateFields, read_request(given), settings)
+    fields = with_files_read(read_request(given), settings.max_request_bytes)
+    request = validate(GenerateFields, fields, settings)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     with ExitStack() as stack:

@@ -5,12 +5,12 @@ from typing import Any, Self, Unpack
 
 from lmworker import results
 from lmworker.client import operations
-from lmworker.client.operations import TEXT_TIMEOUT
+from lmworker.client.operations import PREFILL_TIMEOUT, TEXT_TIMEOUT
 from lmworker.events import Event
 from lmworker.journal.async_link import AsyncLink
 from lmworker.journal.jobs import Jobs
 from lmworker.journal.reader import Reader
-from lmworker.requests import EnqueueFields, RenderFields, TokenizeFields
+from lmworker.requests import CachePrefillFields, EnqueueFields, RenderFields, TokenizeFields
 from lmworker.settings import ClientSettings
 
 
@@ -104,6 +104,12 @@ class AsyncClient:
     async def capabilities(self, *, timeout: float | None = TEXT_TIMEOUT) -> results.Capabilities:
         """What the queue's workers serve."""
         return await self._call("capabilities", {}, results.Capabilities, timeout)
+
+    async def cache_prefill(
+        self, *, timeout: float | None = PREFILL_TIMEOUT, **fields: Unpack[CachePrefillFields]
+    ) -> results.CachePrefillResult:
+        """Compute a prefix once, and save it under a name for `generate(cache=name)`."""
+        return await self._call("cache_prefill", fields, results.CachePrefillResult, timeout)
 
     async def close(self) -> None:
         """Close the connections. Jobs go on."""

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from typing import Any, Self, Unpack
 
 from lmworker.client import operations
-from lmworker.client.operations import TEXT_TIMEOUT
+from lmworker.client.operations import PREFILL_TIMEOUT, TEXT_TIMEOUT
 from lmworker.events import Event
 from lmworker.journal.jobs import Jobs
 from lmworker.journal.link import Link
 from lmworker.journal.reader import Reader
-from lmworker.requests import EnqueueFields, RenderFields, TokenizeFields
+from lmworker.requests import CachePrefillFields, EnqueueFields, RenderFields, TokenizeFields
 from lmworker.results import (
+    CachePrefillResult,
     Capabilities,
     DetokenizeResult,
     GenerateResult,
@@ -111,6 +112,12 @@ class Client:
     def capabilities(self, *, timeout: float | None = TEXT_TIMEOUT) -> Capabilities:
         """What the queue's workers serve."""
         return self._call("capabilities", {}, Capabilities, timeout)
+
+    def cache_prefill(
+        self, *, timeout: float | None = PREFILL_TIMEOUT, **fields: Unpack[CachePrefillFields]
+    ) -> CachePrefillResult:
+        """Compute a prefix once, and save it under a name for `generate(cache=name)`."""
+        return self._call("cache_prefill", fields, CachePrefillResult, timeout)
 
     def close(self) -> None:
         """Close the connections. Jobs go on."""

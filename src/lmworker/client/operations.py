@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from lmworker import requests, results
 from lmworker.events import ChunkEvent, ErrorEvent, Event
+from lmworker.images import with_files_read
 from lmworker.journal import calls, reader
 from lmworker.journal.jobs import Jobs
 from lmworker.journal.record import read_outcome
@@ -15,12 +16,13 @@ from lmworker.validation import validate
 Result = TypeVar("Result", bound=results.Reply)
 
 TEXT_TIMEOUT = 60.0
+PREFILL_TIMEOUT = 600.0
 _DAY = 86400.0
 
 
 def generate(jobs: Jobs, given: Mapping[str, Any]) -> Op[str]:
     """Enqueue a job, and return its id."""
-    fields = dict(given)
+    fields = with_files_read(given, jobs.settings.max_request_bytes)
     chosen = {name: fields.pop(name, None) for name in requests.EnqueueOptions.__annotations__}
     options = validate(requests.EnqueueOptions, chosen, jobs.settings)
     request = validate(requests.GenerateFields, fields, jobs.settings)
@@ -41,8 +43,9 @@ def find(jobs: Jobs, job_id: str, wait: float) -> Op[str]:
 def call(
     jobs: Jobs, method: str, given: Mapping[str, Any], kind: type[Result], timeout: float | None
 ) -> Op[Result]:
-    """Run a text task."""
-    request = validate(requests.TEXT_TASKS[method], given, jobs.settings)
+    """Run any task but generate."""
+    fields = with_files_read(given, jobs.settings.max_request_bytes)
+    request: Mapping[str, Any] = validate(requests.CALLS[method], fields, jobs.settings)
     reply = yield from calls.call(jobs.settings, f"lmworker.{method}", request, timeout)
     return kind.model_validate(reply)
 

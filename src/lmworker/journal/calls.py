@@ -1,4 +1,4 @@
-"""A text task as a call: send it, and wait for the reply."""
+"""A task with no journal as a call: send it, and wait for the reply."""
 
 import uuid
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from lmworker.journal import message
 from lmworker.journal.queue import Queue
 from lmworker.journal.reader import Deadline
 from lmworker.journal.record import unwrap, wrap
-from lmworker.journal.steps import Command, Op, Script, Wait
+from lmworker.journal.steps import Command, Op, Script, Wait, milliseconds
 from lmworker.settings import ClientSettings
 
 _REPLY_KEPT_MS = 120_000
@@ -22,8 +22,8 @@ _CLOCK_SLACK = timedelta(minutes=5)
 def call(
     settings: ClientSettings, task: str, kwargs: Mapping[str, Any], timeout: float | None
 ) -> Op[Any]:
-    """Run a task on the queue's text lane. Nothing of it stays in Redis afterwards."""
-    lane, task_id = Queue(settings.queue).text_lane.name, uuid.uuid4().hex
+    """Run a task on its lane. Nothing of it stays in Redis afterwards."""
+    lane, task_id = Queue(settings.queue).lane_for(task).name, uuid.uuid4().hex
     deadline = Deadline(timeout, f"a worker on the queue {settings.queue}; is one running?")
     patience = timedelta(seconds=1e9 if timeout is None else min(timeout, 1e9))
     expires = datetime.now(UTC) + patience + _CLOCK_SLACK
@@ -44,3 +44,18 @@ def call(
 def reply(task_id: str, outcome: BaseModel | Error) -> Op[None]:
     """Answer a `call`."""
     yield Script("reply", [task_id, wrap(outcome), _REPLY_KEPT_MS])
+
+
+def count_start(settings: ClientSettings, task_id: str) -> Op[int]:
+    """Note that a task starts, and return how many of its starts have come to no end."""
+    key = _starts_key(settings, task_id)
+    return int((yield Script("tally", [key, 1, milliseconds(settings.result_retention)]))) - 1
+
+
+def count_end(settings: ClientSettings, task_id: str) -> Op[None]:
+    """Note that a start did not cost its worker."""
+    yield Script("tally", [_starts_key(settings, task_id), -1, 0])
+
+
+def _starts_key(settings: ClientSettings, task_id: str) -> str:
+    return f"{settings.key_prefix}:starts:{message.id_mark(task_id)}"

@@ -8,11 +8,13 @@ from collections.abc import Mapping
 from typing import Any
 
 GENERATE = "lmworker.generate"
+CACHE_PREFILL = "lmworker.cache_prefill"
+NEED_THE_ENGINE = (GENERATE, CACHE_PREFILL)
 
 TICKET = "lmworker_ticket"
 """A header: the request is in the job's record, so that it expires and is erased with it."""
 REPLY = "lmworker_reply"
-"""A header: our client waits for this text task's outcome."""
+"""A header: our client waits for this task's outcome."""
 
 
 def compose(

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from lmworker.journal.message import generate_headers
+from lmworker.journal.message import NEED_THE_ENGINE, generate_headers
 from lmworker.journal.steps import Command, Op, Script, milliseconds
 
 _PAGE = 200
@@ -25,6 +25,10 @@ class Queue:
     def text_lane(self) -> "Queue":
         """The queue for the tasks that need no forward pass."""
         return Queue(f"{self.name}.text")
+
+    def lane_for(self, task: str) -> "Queue":
+        """Where one of our tasks belongs."""
+        return self if task in NEED_THE_ENGINE else self.text_lane
 
     @property
     def lists(self) -> list[str]:

@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the hub, and what to say when they cannot be had."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,9 +13,11 @@ from huggingface_hub import hf_hub_download
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    PROCESSOR_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoProcessor,
     AutoTokenizer,
 )
 
@@ -43,16 +46,34 @@ class Checkpoint:
     def tokenizer(self) -> Any:
         """Load the tokenizer."""
         with self.explaining():
-            return AutoTokenizer.from_pretrained(self._source, **self._options)
+            tokenizer = AutoTokenizer.from_pretrained(self._source, **self._options)
+            # A vision model may keep the template that knows of images with its processor.
+            sees = "vision_config" in json.loads((self.folder / "config.json").read_bytes())
+            if sees and (own := self.file("chat_template.json")):
+                tokenizer.chat_template = json.loads(own.read_bytes())["chat_template"]
+            return tokenizer
 
-    def model(self, dtype: torch.dtype, device: torch.device) -> Any:
+    def processor(self) -> Any:
+        """Load a vision model's processor, with no need of torchvision."""
+        options = {"backend": "pil", **self._options}
+        kind: Any = PROCESSOR_MAPPING.get(type(self.config()), AutoProcessor)
+        if kind is AutoProcessor or "video_processor" not in kind.get_attributes():
+            return kind.from_pretrained(self._source, **options)
+        return _without_video(kind).from_pretrained(self._source, **options)
+
+    def config(self) -> Any:
+        """Load the configuration."""
+        with self.explaining():
+            return AutoConfig.from_pretrained(self._source, **self._options)
+
+    def model(self, dtype: torch.dtype, device: torch.device, with_vision: bool = False) -> Any:
         """Load the weights straight to a device, so that main memory need not hold them."""
         options = {"dtype": dtype, "device_map": device, **self._options}
         with self.explaining():
-            config = type(AutoConfig.from_pretrained(self._source, **self._options))
+            config = type(self.config())
             sees = config in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-            only_sees = sees and config not in MODEL_FOR_CAUSAL_LM_MAPPING
-            kind: Any = AutoModelForImageTextToText if only_sees else AutoModelForCausalLM
+            whole = sees and (with_vision or config not in MODEL_FOR_CAUSAL_LM_MAPPING)
+            kind: Any = AutoModelForImageTextToText if whole else AutoModelForCausalLM
             model, report = kind.from_pretrained(self._source, output_loading_info=True, **options)
             # transformers fills missing weights at random, and such a model answers in nonsense.
             if missing := sorted(report["missing_keys"]):
@@ -101,3 +122,14 @@ class Checkpoint:
         if "trust_remote_code" in str(error):
             return "runs code of its own; read it, then allow it with --trust-remote-code"
         return f"cannot be loaded: {str(error).strip().partition(chr(10))[0]}"
+
+
+def _without_video(kind: Any) -> Any:
+    """transformers' video processors all need torchvision, and no job has a video."""
+
+    class Stills(kind):  # type: ignore[misc]
+        @classmethod
+        def get_attributes(cls) -> list[str]:
+            return [name for name in kind.get_attributes() if name != "video_processor"]
+
+    return Stills

@@ -1,7 +1,10 @@
 """One answer in the making: where the engine's tokens meet the journal's chunks."""
 
 import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from lmworker.answer import Answer
 from lmworker.errors import EngineError, Error, ModelChanged
@@ -10,6 +13,12 @@ from lmworker.results import Alternative, FinishReason, TokenLogprobs
 from lmworker.runtime.constraints.matcher import Matcher
 from lmworker.runtime.renderers.base import Renderer
 from lmworker.runtime.transcript import Transcript
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from lmworker.runtime.caches.file import Saved
+    from lmworker.runtime.vision.pictures import Picture
 
 Odds = list[tuple[int, float]]
 """Ids and their log-probabilities: the chosen token's, and then the likeliest tokens'."""
@@ -34,6 +43,12 @@ class Generation:
         self.plan, self.matcher, self._renderer = plan, matcher, renderer
         self.token_ids: list[int] = []
         self.cached_tokens = 0
+        self.pictures: Sequence[Picture] = ()
+        """One for each of the plan's."""
+        self.saved: Saved | None = None
+        """The start of the prompt, from a named cache."""
+        self.rows: Future[Tensor] | None = None
+        """If the prompt's keys and values are wanted, where the engine leaves them."""
         self.over = False
         """The engine should drop it."""
         self.cause: FinishReason | Error | None = None

@@ -1,14 +1,18 @@
 """From settings to a runtime: the one load of a worker's life."""
 
 import gc
+import logging
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from lmworker.errors import ConfigError
+from lmworker.runtime.caches.folder import PromptCaches
 from lmworker.runtime.checkpoint import Checkpoint
 from lmworker.runtime.devices import choose_device, choose_dtype
+from lmworker.runtime.engines.base import Engine
+from lmworker.runtime.engines.batched.engine import BatchedEngine
 from lmworker.runtime.engines.choice import build_engine
 from lmworker.runtime.engines.int8 import quantize
 from lmworker.runtime.facts import ModelFacts
@@ -17,7 +21,11 @@ from lmworker.runtime.renderers import auto, registry
 from lmworker.runtime.renderers.base import Renderer
 from lmworker.runtime.renderers.none import NoRenderer
 from lmworker.runtime.runtime import Runtime
+from lmworker.runtime.vision.placement import slot_of
+from lmworker.runtime.vision.sight import Sight
 from lmworker.settings import Settings, read_text
+
+log = logging.getLogger(__name__)
 
 _FROM_GENERATION_CONFIG = (
     *("temperature", "top_p", "top_k", "min_p"),
@@ -46,7 +54,8 @@ def _load(settings: Settings) -> Runtime:
     template = _read_template(settings.chat_template) if settings.chat_template else None
     files = Checkpoint("model", settings.model, settings.revision, settings.trust_remote_code)
     renderer_name, renderer = _renderer(files, settings.renderer, template)
-    model, draft_model = files.model(dtype, device), None
+    sight = _sight(files, renderer, settings)
+    model, draft_model = files.model(dtype, device, with_vision=sight is not None), None
     if settings.drafter:
         drafts = Checkpoint("drafter", settings.drafter, None, settings.trust_remote_code)
         _check_vocabularies(renderer, _renderer(drafts, renderer_name, template)[1], settings)
@@ -55,6 +64,8 @@ def _load(settings: Settings) -> Runtime:
     if settings.quantization == "int8":
         quantize(model)
         weights += "-int8"
+    if sight:
+        weights += f"-{sight.fingerprint}"
     vocab_size = model.get_input_embeddings().num_embeddings
     facts = ModelFacts(
         name=settings.model,
@@ -69,9 +80,30 @@ def _load(settings: Settings) -> Runtime:
     is_mute = isinstance(renderer, NoRenderer)
     sample = _SAMPLE_TEXT.encode() if is_mute else renderer.encode(_SAMPLE_TEXT, True)
     sample_ids = [token % vocab_size for token in sample]
-    engine = build_engine(model, draft_model, sample_ids * 32, settings)
-    engine.features["int8_weights"] = settings.quantization == "int8"
-    return Runtime(facts, renderer, engine)
+    engine = build_engine(model, draft_model, sample_ids * 32, settings, sight)
+    return Runtime(facts, renderer, engine, sight, _caches(facts, engine, settings))
+
+
+def _sight(files: Checkpoint, renderer: Renderer, settings: Settings) -> Sight | None:
+    if not (renderer.places_images and settings.max_images):
+        return None
+    try:
+        if not slot_of(renderer):
+            raise ValueError("its chat template writes no placeholder for one")
+        return Sight(files.processor(), renderer, settings)
+    except Exception as error:
+        log.debug("The processor failed", exc_info=True)
+        log.warning("This worker reads no images: %s", " ".join(str(error).split())[:300])
+        return None
+
+
+def _caches(facts: ModelFacts, engine: Engine, settings: Settings) -> PromptCaches | None:
+    if not isinstance(engine, BatchedEngine):
+        return None
+    identity = [facts.fingerprint, facts.dtype]
+    if facts.dtype != "float32":  # where rounding is coarse, other kernels give other answers
+        identity += [facts.device.partition(":")[0], type(engine.runner).__name__]
+    return PromptCaches(settings, "/".join(identity), engine.runner.bytes_per_token)
 
 
 def _read_template(path: Path) -> str:

@@ -2,11 +2,11 @@
 
 import json
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, cast
 
 from lmworker.errors import ContextLength, InvalidRequest
-from lmworker.plan import Grammar, Plan, ReplyShape, Sampling
+from lmworker.plan import Grammar, Inset, Plan, ReplyShape, Sampling
 from lmworker.requests import CONSTRAINTS, GenerateFields, RenderFields
 from lmworker.runtime.chat.expectation import Expectations
 from lmworker.runtime.chat.prompter import Prompter
@@ -18,6 +18,10 @@ from lmworker.tools import Tool, chosen
 _DEFAULT_MAX_TOKENS = 256
 _BAN = -1e4
 _AT_ODDS_WITH_A_GRAMMAR = ("ignore_eos", "stop_token_ids", "no_repeat_ngram_size")
+
+
+Place = Callable[[str, list[int]], tuple[list[int], list[Inset]]]
+"""Puts a request's pictures into the ids of the field that it names."""
 
 
 class Rendered(NamedTuple):
@@ -36,9 +40,11 @@ class Planner(NamedTuple):
     prompter: Prompter
     expectations: Expectations
 
-    def plan(self, request: GenerateFields, parent: Rendered | None) -> Plan:
+    def plan(self, request: GenerateFields, parent: Rendered | None, place: Place) -> Plan:
         """The plan for a valid request."""
-        prompt_ids = self._prompt_ids(request, parent)
+        prompt_ids, pictures = place(_input_name(request), self._prompt_ids(request, parent))
+        if not prompt_ids:
+            raise InvalidRequest(f"{_input_name(request)}: empty, so there is nothing to continue")
         room = self.context_length - len(prompt_ids)
         if room < 1:
             raise self._too_long(request, f"{len(prompt_ids)} tokens")
@@ -71,6 +77,9 @@ class Planner(NamedTuple):
             reply=reply,
             grammar=rules,
             logprobs=request.get("logprobs"),
+            pictures=pictures,
+            cache=request.get("cache"),
+            cache_tokens=request.get("cache_trim_tokens"),
         )
 
     def _form(
@@ -116,8 +125,6 @@ class Planner(NamedTuple):
             ids = prompt + self.renderer.encode_as_text(primer)
         else:
             ids = prompt + self.renderer.encode_continuation(primer)
-        if not ids:
-            raise InvalidRequest(f"{_input_name(request)}: empty, so there is nothing to continue")
         self.model.check_ids(_input_name(request), ids)
         return ids
 

@@ -1,21 +1,31 @@
 """A loaded model: requests become plans, and plans become generations."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Mapping
-from typing import Any, cast
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, cast
 
 from lmworker.errors import Unsupported
-from lmworker.plan import Plan
+from lmworker.images import DEFAULT_SIZE, PART_TYPES, gather
+from lmworker.plan import Inset, Plan
 from lmworker.requests import (
     CONSTRAINTS,
     TEXT_TASKS,
+    CachePrefillFields,
     DetokenizeFields,
     GenerateFields,
     RenderFields,
     TokenizeFields,
 )
-from lmworker.results import Capabilities, DetokenizeResult, RenderResult, TokenizeResult
+from lmworker.results import (
+    CachePrefillResult,
+    Capabilities,
+    DetokenizeResult,
+    RenderResult,
+    TokenizeResult,
+)
 from lmworker.runtime.chat.expectation import Expectations
 from lmworker.runtime.chat.prompter import Prompter
 from lmworker.runtime.chat.traits import Traits
@@ -27,16 +37,32 @@ from lmworker.runtime.planner import Planner, Rendered
 from lmworker.runtime.renderers.base import Renderer
 from lmworker.runtime.renderers.none import NoRenderer, refusal
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from lmworker.runtime.caches.folder import PromptCaches
+    from lmworker.runtime.vision.pictures import Picture
+    from lmworker.runtime.vision.sight import Sight
+
 log = logging.getLogger(__name__)
 
-_RESERVED = ("images", "max_image_size", "cache", "cache_trim_tokens")
+_NO_CACHES = "this worker's engine cannot save or restore a prompt cache"
+_AS_A_JOB = {"base": "cache", "trim_to_tokens": "cache_trim_tokens"}
 _NEED_TEXT = ("messages", "primer", "stop", "tools", "tool_choice", "template_kwargs", *CONSTRAINTS)
 
 
 class Runtime:
     """Serves validated requests. Any thread may call it."""
 
-    def __init__(self, model: ModelFacts, renderer: Renderer, engine: Engine) -> None:
+    def __init__(
+        self,
+        model: ModelFacts,
+        renderer: Renderer,
+        engine: Engine,
+        sight: "Sight | None" = None,
+        caches: "PromptCaches | None" = None,
+    ) -> None:
+        self._sight, self._caches = sight, caches
         self._has_text = not isinstance(renderer, NoRenderer)
         self._traits = Traits.of(renderer)
         self._prompter = Prompter(renderer, self._traits)
@@ -46,43 +72,98 @@ class Runtime:
         self.renderer, self.engine = renderer, engine
         parts = renderer, self._prompter, self._expectations
         self._planner = Planner(model, engine.context_length, *parts)
-        self._refused = dict.fromkeys(_RESERVED, "this worker does not offer it")
+        self._refused: dict[str, str] = {}
+        if sight is None:
+            self._refused |= dict.fromkeys(
+                ("images", "max_image_size"), "this worker reads no images"
+            )
+        if caches is None:
+            self._refused |= dict.fromkeys(_AS_A_JOB.values(), _NO_CACHES)
         if not self._prompter.effort_variable:
             self._refused["reasoning_effort"] = "this model's chat format has no such setting"
         self._grammar_tokenizer = self._load_grammar_tokenizer()
         if not self._has_text:
             self._refused |= dict.fromkeys(_NEED_TEXT, "this worker has no tokenizer")
 
-    def plan(self, request: GenerateFields, parent: Rendered | None = None) -> Plan:
-        """Settle all that a request leaves open. `parent` is the `render` that made its prompt."""
+    def pictures(self, request: Mapping[str, Any]) -> list["Picture"]:
+        """A request's images, decoded."""
         self._check(request)
+        for at, message in enumerate(request.get("messages", ())):
+            for part in content if isinstance(content := message.get("content"), list) else ():
+                if (kind := part["type"]) != "text" and not (self._sight and kind in PART_TYPES):
+                    raise Unsupported(f"messages[{at}].content: this model reads no {kind[:64]!a}")
+        return self._sight.look(gather(request)[1]) if self._sight else []
+
+    def plan(
+        self,
+        request: GenerateFields,
+        parent: Rendered | None = None,
+        pictures: Sequence["Picture"] | None = None,
+    ) -> Plan:
+        """Settle all that a request leaves open. `parent` is the `render` that made its prompt."""
+        pictures = self.pictures(request) if pictures is None else pictures
         if not self._has_text and isinstance(request.get("prompt"), str):
             raise refusal("prompt")
-        for at, message in enumerate(request.get("messages", ())):
-            parts = content if isinstance(content := message.get("content"), list) else []
-            if other := [part["type"] for part in parts if part["type"] != "text"]:
-                raise Unsupported(f"messages[{at}].content: this model reads no {other[0][:64]!a}")
-        return self._planner.plan(request, parent)
+        if pictures and "messages" in request:
+            request = cast(GenerateFields, {**request, "messages": gather(request)[0]})
+        return self._planner.plan(request, parent, functools.partial(self._place, pictures))
 
-    def generation(self, plan: Plan) -> Generation:
+    def generation(self, plan: Plan, pictures: Sequence["Picture"] = ()) -> Generation:
         """An answer with no token yet. This compiles any grammar, which can take a while."""
-        if plan.grammar is None:
-            return Generation(plan, self.renderer)
-        if self._grammar_tokenizer is None:
-            raise Unsupported(f"{plan.grammar.field}: {self._refused['grammar']}")
-        matcher = Matcher(self._grammar_tokenizer, plan.grammar, plan.primer)
-        return Generation(plan, self.renderer, matcher)
+        matcher = None
+        if plan.grammar:
+            if self._grammar_tokenizer is None:
+                raise Unsupported(f"{plan.grammar.field}: {self._refused['grammar']}")
+            matcher = Matcher(self._grammar_tokenizer, plan.grammar, plan.primer)
+        generation = Generation(plan, self.renderer, matcher)
+        generation.pictures = pictures
+        if plan.cache and self._caches:
+            # The last id always runs, because its logits are needed.
+            wanted = plan.marked_ids()[:-1][: plan.cache_tokens]
+            generation.saved = self._caches.open(plan.cache, plan.cache_salt, wanted)
+        return generation
+
+    def prefill(self, request: CachePrefillFields) -> tuple[Generation, Future["Tensor"]]:
+        """A job that only reads a prefix, and where its keys and values will be."""
+        if self._caches is None:
+            raise Unsupported(f"cache_prefill: {_NO_CACHES}")
+        fields = {_AS_A_JOB.get(name, name): value for name, value in request.items()}
+        if "messages" in request:
+            fields.setdefault("add_generation_prompt", bool(request.get("primer")))
+        if request.get("tools"):  # no call is read, so none needs a format or a grammar
+            fields["tool_choice"] = "none"
+        job = cast(GenerateFields, {**fields, "max_tokens": 1})
+        plan = self.plan(job, None, pictures := self.pictures(job))
+        self._caches.check_room("prompt" if "prompt" in job else "messages", len(plan.prompt_ids))
+        generation = self.generation(plan, pictures)
+        generation.rows = Future()
+        return generation, generation.rows
+
+    def save(self, name: str, plan: Plan, rows: "Tensor") -> CachePrefillResult:
+        """Keep what a `prefill` has read."""
+        assert self._caches
+        self._caches.save(name, plan.cache_salt, plan.marked_ids(), rows)
+        return CachePrefillResult(name=name, token_count=len(plan.prompt_ids))
 
     def render(self, request: RenderFields) -> RenderResult:
         """The prompt for a conversation."""
         self._check(request)
-        return self._prompter.render(request)
+        if not (self._sight and (pictures := self.pictures(request))):
+            return self._prompter.render(request)
+        messages, sources = gather(request)
+        shown = self._prompter.render(cast(RenderFields, {**request, "messages": messages}))
+        size = request.get("max_image_size", DEFAULT_SIZE)
+        images = [s.text if s.size == size else {"url": s.text, "detail": "low"} for s in sources]
+        ids, _ = self._place(pictures, "messages", shown.token_ids)
+        return shown.model_copy(update={"token_ids": ids, "images": images, "max_image_size": size})
 
     def tokenize(self, request: TokenizeFields) -> TokenizeResult:
         """The ids of a text or a conversation."""
         if "text" in request:
             text = request["text"] + request.get("primer", "")
             ids = self.renderer.encode(text, request.get("add_special_tokens", True))
+            if pictures := self.pictures(request):
+                ids, _ = self._place(pictures, "text", ids)
         else:
             fields = {"add_generation_prompt": bool(request.get("primer")), **request}
             ids = self.render(cast(RenderFields, fields)).token_ids
@@ -107,7 +188,8 @@ class Runtime:
             "native_tools": traits.reads_tools,
             "reasoning": traits.thinking is not None,
             "constrained_output": self._grammar_tokenizer is not None,
-            "vision": False,
+            "vision": self._sight is not None,
+            "prompt_caches": self._caches is not None,
         }
         return Capabilities(
             model=self.model.name,
@@ -119,7 +201,11 @@ class Runtime:
             context_length=self.engine.context_length,
             vocab_size=self.model.vocab_size,
             capacity=self.engine.capacity,
-            methods=["generate", *(TEXT_TASKS if has_text else ["capabilities"])],
+            methods=[
+                "generate",
+                *(TEXT_TASKS if has_text else ["capabilities"]),
+                *["cache_prefill"] * (self._caches is not None),
+            ],
             options=sorted(GenerateFields.__annotations__.keys() - self._refused.keys()),
             special_tokens=self._expectations.special_tokens() if has_text else {},
             roles=traits.roles,
@@ -127,6 +213,11 @@ class Runtime:
             chat_restrictions=traits.restrictions if has_text else {},
             features=features | self.engine.features,
         )
+
+    def _place(
+        self, pictures: Sequence["Picture"], field: str, ids: list[int]
+    ) -> tuple[list[int], list[Inset]]:
+        return self._sight.place(field, ids, pictures) if self._sight else (ids, [])
 
     def _load_grammar_tokenizer(self) -> Any:
         """This takes a second with the GIL held, so it cannot wait for the first job."""

@@ -36,6 +36,16 @@ def read_order(args: Sequence[Any], kwargs: Mapping[str, Any], settings: Setting
             carried = {name: parent.get(name) for name in ("primer", "tools")}
             chat = validate(RenderFields, {"messages": _ANY_MESSAGES, **carried}, settings)
             rendered = Rendered(chat.get("primer", ""), chat.get("tools", []))
+        # Pictures of the job's own take the place of those that the parent was given.
+        shown = {name: parent.get(name) for name in ("images", "max_image_size")}
+        kwargs = {
+            **shown,
+            **{
+                name: value
+                for name, value in kwargs.items()
+                if value is not None or name not in shown
+            },
+        }
         parent = parent["token_ids"]
     if not isinstance(parent, str | list):
         raise InvalidRequest(

@@ -20,7 +20,7 @@ from lmworker.tasks.writer import Writer
 
 log = logging.getLogger(__name__)
 
-_LOSSES_OF_A_SUSPECT = 2
+LOSSES_OF_A_SUSPECT = 2
 _RETRY_SECONDS = 1.0
 
 
@@ -65,7 +65,7 @@ class GenerateTask:
             raise self._turn_down(record)
 
         attempt = Attempt(record, bid.owner, bid.marks)
-        alone = record.losses >= _LOSSES_OF_A_SUSPECT
+        alone = record.losses >= LOSSES_OF_A_SUSPECT
         with self.writer.serving(attempt):
             with _ending_on_failure(attempt):
                 self._look_back(attempt, order)
@@ -124,23 +124,27 @@ class GenerateTask:
             write = Write(record.id, attempt.owner, record.seq, fields={"alone": 1})
             self._link.run(self.claims.write([write]))
         if plan := attempt.plan:
+            pictures = runtime.pictures(self._read(order, record).request) if plan.pictures else []
             room = runtime.engine.context_length - len(plan.prompt_ids)
             if room < plan.max_tokens:
                 plan = plan.model_copy(
                     update={"max_tokens": max(room, len(attempt.answer.token_ids))}
                 )
         else:
-            order = order or read_order([], json.loads(record.request or "{}"), self._settings)
-            if isinstance(order, Error):
-                raise order
-            plan = runtime.plan(*order)
+            order = self._read(order, record)
+            plan = runtime.plan(*order, pictures := runtime.pictures(order.request))
             limits = (order.request.get("timeout"), time_limit)
             time_limit = min((limit for limit in limits if limit), default=None)
-        generation = runtime.generation(plan)
+        generation = runtime.generation(plan, pictures)
         generation.replay(attempt.answer)
         opening = Opening(self.claims.worker, runtime.model.fingerprint, time_limit)
         if attempt.begin(generation, opening) and not generation.over:
             runtime.engine.submit(generation)
+
+    def _read(self, order: Order | Error | None, record: Record) -> Order:
+        if isinstance(order, Error):
+            raise order
+        return order or read_order([], json.loads(record.request or "{}"), self._settings)
 
     def _close(self, attempt: Attempt) -> GenerateResult:
         job_id = attempt.record.id

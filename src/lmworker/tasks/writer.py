@@ -25,7 +25,7 @@ class Writer:
     def __init__(self, link: Link, claims: Claims, chunk_interval: float) -> None:
         self._link, self._claims, self._interval = link, claims, chunk_interval
         self.attempts: tuple[Attempt, ...] = ()
-        self._leaving = False
+        self.leaving = False
         self._due = 0.0
         self._lock = threading.Lock()
         self._woken = threading.Event()
@@ -35,7 +35,7 @@ class Writer:
         """Keep an attempt's lease, and write its news."""
         with self._lock:
             self.attempts += (attempt,)
-            if self._leaving:
+            if self.leaving:
                 attempt.leave()
         try:
             yield
@@ -62,7 +62,7 @@ class Writer:
     def hand_over(self) -> None:
         """Leave every job, now and from now on, to other workers."""
         with self._lock:
-            self._leaving = True
+            self.leaving = True
         for attempt in self.attempts:
             attempt.leave()
         self.wake()

@@ -6,7 +6,7 @@ from typing import Any
 from celery import Celery
 
 from lmworker.journal.address import Address
-from lmworker.journal.message import GENERATE
+from lmworker.journal.message import NEED_THE_ENGINE
 from lmworker.journal.queue import Queue
 from lmworker.settings import Settings
 from lmworker.worker import control
@@ -48,7 +48,8 @@ def create_app(settings: Settings, load: Load = load_model) -> App:
         task_publish_retry_policy=_KEEP_TRYING,
         # These place a chain's next task if it names no queue. Other apps' go to `celery`.
         task_routes=[
-            {GENERATE: {"queue": queue.name}, "lmworker.*": {"queue": queue.text_lane.name}}
+            {task: {"queue": queue.name} for task in NEED_THE_ENGINE},
+            {"lmworker.*": {"queue": queue.text_lane.name}},
         ],
         worker_pool=InlinePool,
         worker_consumer=Consumer,

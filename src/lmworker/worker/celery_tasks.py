@@ -7,11 +7,12 @@ from typing import Any
 from celery import Task, states
 from celery.exceptions import Ignore, TaskRevokedError
 from celery.worker import request
+from celery.worker import state as worker_state
 
 from lmworker.errors import EngineError, Error, Expired, InvalidRequest
 from lmworker.journal import calls, message
 from lmworker.journal.claims import Bid
-from lmworker.requests import TEXT_TASKS
+from lmworker.requests import CALLS
 from lmworker.results import Reply
 from lmworker.tasks.arguments import Order, read_order
 from lmworker.tasks.generate import Forgotten, NotHere
@@ -38,7 +39,7 @@ class Request(request.Request):
 
 def register_tasks(app: Any, service: Service) -> None:
     """Add lmworker's tasks to an app."""
-    works = {method: functools.partial(_text, method) for method in TEXT_TASKS}
+    works = {method: functools.partial(_call, method) for method in CALLS}
     for method, work in {"generate": _generate, **works}.items():
         members = {
             "name": f"lmworker.{method}",
@@ -107,12 +108,15 @@ def _revoked(task: Any, reason: str, expired: bool) -> Ignore:
     return Ignore()
 
 
-def _text(method: str, task: Any, service: Service, delivery: Delivery) -> Any:
+def _call(method: str, task: Any, service: Service, delivery: Delivery) -> Any:
     outcome: Reply | Error
     try:
-        outcome = delivery.refusal or run_text(
-            service.runtime, service.settings, method, delivery.args, delivery.kwargs
-        )
+        outcome = delivery.refusal or _run(method, service, delivery)
+    except NotHere as elsewhere:
+        delivery.retry_in = elsewhere.retry_in
+        raise Ignore from None
+    except Forgotten:
+        raise _revoked(task, "cancelled", expired=False) from None
     except Error as error:
         outcome = error
     except Exception as error:
@@ -123,3 +127,10 @@ def _text(method: str, task: Any, service: Service, delivery: Delivery) -> Any:
     if isinstance(outcome, Error):
         raise outcome
     return outcome.model_dump()
+
+
+def _run(method: str, service: Service, delivery: Delivery) -> Reply:
+    arguments, task_id = (delivery.args, delivery.kwargs), delivery.task_id
+    if delivery.task == message.CACHE_PREFILL:
+        return service.prefill.run(task_id, *arguments, lambda: task_id in worker_state.revoked)
+    return run_text(service.runtime, service.settings, method, *arguments)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from lmworker.errors import InvalidRequest, Unavailable
 from lmworker.journal.link import Link
-from lmworker.journal.message import GENERATE
+from lmworker.journal.message import NEED_THE_ENGINE
 from lmworker.journal.queue import Queue
 from lmworker.settings import Settings
 from lmworker.worker.delivery import Delivery, current_delivery
@@ -112,7 +112,7 @@ class Lane:
         except InvalidRequest as error:
             log.warning("Dropped a message from %s: %s", self.queue.name, error.message)
             return None, self.queue
-        if delivery.task == GENERATE and self.queue != self._jobs_queue:
+        if delivery.task in NEED_THE_ENGINE and self.queue != self._jobs_queue:
             return 0, self._jobs_queue
         if self._closed:
             return 0, self.queue

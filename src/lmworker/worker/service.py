@@ -17,6 +17,7 @@ from lmworker.journal.steps import ping
 from lmworker.runtime.runtime import Runtime
 from lmworker.settings import Settings
 from lmworker.tasks.generate import GenerateTask
+from lmworker.tasks.prefill import PrefillTask
 from lmworker.worker.delivery import Delivery
 from lmworker.worker.heartbeat import beat
 from lmworker.worker.lane import Lane
@@ -46,6 +47,7 @@ class Service:
 
     runtime: Runtime
     generate: GenerateTask
+    prefill: PrefillTask
 
     def __init__(self, settings: Settings, load: Load) -> None:
         self.settings, self._load = settings, load
@@ -105,6 +107,7 @@ class Service:
             return
         engine, queue = self.runtime.engine, self.jobs.queue
         task = self.generate = GenerateTask(self.runtime, self.link, self.settings, name)
+        self.prefill = PrefillTask(self.runtime, self.link, self.settings, task)
 
         def has_room() -> bool:
             return not engine.saturated and not task.turns.suspects

@@ -30,8 +30,8 @@ def with_prompted_tools(
             text = f"<tool_call>\n{_json(function)}\n</tool_call>"
             message["content"] = _joined(message["content"], text, "\n")
         if is_result := message["role"] == "tool":
-            text = f"<tool_response>\n{message['content']}\n</tool_response>"
-            message = {"role": "user", "content": text}
+            opened = _joined("<tool_response>\n", message["content"], "")
+            message = {"role": "user", "content": _joined(opened, "\n</tool_response>", "")}
         if after_result and message["role"] == "user":  # turns may have to alternate
             message["content"] = _joined(told.pop()["content"], message["content"], "\n")
         told.append(message)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lmworker.errors import InvalidRequest, Unsupported
+from lmworker.images import PART_TYPES
 from lmworker.requests import Message, RenderFields
 from lmworker.results import RenderResult
 from lmworker.runtime.chat.prompted_tools import with_prompted_tools
@@ -75,7 +76,7 @@ class Prompter:
                 # Joined, two parts could spell a control token that neither holds.
                 before = parts.pop()["text"] if parts and "text" in parts[-1] else ""
                 parts.append({"type": "text", "text": before + part["text"]})
-            elif part["type"] in ("image", "image_url") and self._renderer.places_images:
+            elif part["type"] in PART_TYPES and self._renderer.places_images:
                 parts.append({"type": "image"})
             else:
                 raise Unsupported(f"{place}.content: this model reads no {part['type'][:64]!a}")

@@ -9,6 +9,7 @@ from lmworker.runtime.engines.batched.attention import Unpackable
 from lmworker.runtime.engines.batched.engine import BatchedEngine
 from lmworker.runtime.engines.batched.pages import PAGE, PageTable
 from lmworker.runtime.engines.batched.scheduler import Scheduler
+from lmworker.runtime.engines.batched.supplies import Supplies
 from lmworker.runtime.engines.fast_paths import fastest_runner, fastest_sampler
 from lmworker.runtime.engines.features import all_off
 from lmworker.runtime.engines.sampler import Sampler
@@ -17,26 +18,39 @@ from lmworker.runtime.engines.sizing import Limits, own_context, pool_size, tria
 from lmworker.runtime.engines.speculation.cost import Cost
 from lmworker.runtime.engines.speculation.drafter import Drafter
 from lmworker.runtime.engines.speculation.speculator import Speculator
+from lmworker.runtime.vision.sight import Sight
+from lmworker.runtime.vision.tower import Tower, language_model
 from lmworker.settings import Settings
 
 log = logging.getLogger(__name__)
 
 
-def build_engine(model: Any, draft_model: Any, sample_ids: list[int], settings: Settings) -> Engine:
+def build_engine(
+    model: Any,
+    draft_model: Any,
+    sample_ids: list[int],
+    settings: Settings,
+    sight: Sight | None = None,
+) -> Engine:
     """An engine that owns the models from here on. `sample_ids` are some ordinary text."""
     limits, features = Limits.of(model, settings), all_off()
+    whole, features["int8_weights"] = model, settings.quantization == "int8"
     try:
+        model = language_model(whole, sight) if sight else whole
         runner = fastest_runner(model, sample_ids, limits.stream_tokens, settings, features)
     except Unpackable as reason:
         if draft_model is not None:
             raise ConfigError(f"drafter: this model cannot use one, because {reason}") from None
         log.warning(
             "This model runs one job at a time, without max_jobs, a KV pool, step_tokens, "
-            "speculation or the prefix cache, because %s",
-            reason,
+            "speculation or caches, because %s%s",
+            *(reason, "; max_images 0 may batch its text" * (sight is not None)),
         )
-        return SequentialEngine(model, limits.context)
+        engine = SequentialEngine(whole, limits.context, sight)
+        engine.features["int8_weights"] = features["int8_weights"]
+        return engine
 
+    tower = Tower(whole, sight) if sight else None
     sample, drafter = fastest_sampler(model, settings, features), None
     if draft_model is not None:
         drafter = _drafter(draft_model, model, sample, sample_ids, limits, settings)
@@ -54,7 +68,9 @@ def build_engine(model: Any, draft_model: Any, sample_ids: list[int], settings: 
         if drafter:
             drafter.runner.allocate(pages)
         parts = runner, sample, scheduler, speculator
-        return BatchedEngine(*parts, limits.capacity, context, features)
+        return BatchedEngine(
+            *parts, limits.capacity, context, features, Supplies(runner, table, tower)
+        )
     except (RuntimeError, MemoryError) as error:
         setting = "kv_cache_tokens" if settings.kv_cache_tokens else "kv_cache_share"
         raise ConfigError(f"{setting}: {pages * PAGE} tokens do not fit: {error}") from None

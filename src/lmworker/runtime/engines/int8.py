@@ -1,5 +1,7 @@
 """Linear weights as int8 with a scale for each output, on torch's own kernel."""
 
+from typing import Any
+
 import torch
 from transformers.pytorch_utils import Conv1D
 
@@ -35,10 +37,11 @@ class Int8Linear(torch.nn.Module):
         return self.weight.to(self.scales.dtype).mul_(self.scales[:, None])
 
 
-def quantize(model: torch.nn.Module) -> None:
-    """Replace a model's linear layers but its head, which is often the embedding too."""
-    head, last = model.get_output_embeddings(), None  # type: ignore[operator]
-    for parent, name, layer in layers(model):
+def quantize(model: Any) -> None:
+    """Replace the language model's linear layers but its head, which is often the embedding too."""
+    head, last = model.get_output_embeddings(), None
+    is_vision = hasattr(model.config, "vision_config")
+    for parent, name, layer in layers(model.get_decoder() if is_vision else model):
         if layer is not head and type(layer) in (torch.nn.Linear, Conv1D):
             weight = layer.weight.T if type(layer) is Conv1D else layer.weight
             setattr(parent, name, last := Int8Linear(weight, layer.bias))  # type: ignore[arg-type]

@@ -14,6 +14,7 @@ from lmworker.runtime.engines.logprobs import odds_of
 from lmworker.runtime.engines.penalties import rows_for
 from lmworker.runtime.engines.sampler import sample
 from lmworker.runtime.generation import Generation
+from lmworker.runtime.vision.sight import Sight
 
 log = logging.getLogger(__name__)
 
@@ -23,11 +24,11 @@ class SequentialEngine(Inbox):
 
     saturated = False
 
-    def __init__(self, model: Any, context_length: int) -> None:
+    def __init__(self, model: Any, context_length: int, sight: Sight | None) -> None:
         super().__init__()
         self.capacity, self.context_length = 1, context_length
         self.features = all_off()
-        self._model = model
+        self._model, self._sight = model, sight
         # The plan has the model's defaults already, and generate() would apply them again.
         model.generation_config = GenerationConfig()
 
@@ -65,10 +66,14 @@ class SequentialEngine(Inbox):
         def is_over(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
             return torch.tensor([generation.over or self.stopped], device=ids.device)
 
-        ids = torch.tensor([plan.prompt_ids + generation.token_ids], device=self._model.device)
+        ids = plan.prompt_ids + generation.token_ids
+        if self._sight and generation.pictures:
+            inputs = self._sight.inputs(generation.pictures, ids, self._model)
+        else:
+            row = torch.tensor([ids], device=self._model.device)
+            inputs = {"input_ids": row, "attention_mask": torch.ones_like(row)}
         self._model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
+            **inputs,
             max_new_tokens=plan.max_tokens - len(generation.token_ids),
             logits_processor=LogitsProcessorList([choose]),
             stopping_criteria=StoppingCriteriaList([is_over]),

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import json
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -40,7 +41,10 @@ class HFRenderer(Renderer):
             adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
             self._template = "{{ bos_token }}" * adds_bos + _PLAIN
         self._read_tokens(tokenizer)
-        self._appends_primer = False
+        self._appends_primer = self._wants_parts = False
+        if not self._keeps_a_message():  # vision models' templates may read only lists of parts
+            self._wants_parts = True
+            self._wants_parts = self._keeps_a_message()
         if template is not None:
             self._check_template()
         # A model may have a second template, for conversations with tools.
@@ -55,6 +59,9 @@ class HFRenderer(Renderer):
         renderer = cls(files.tokenizer(), template)
         if not renderer.encode("a", False):
             raise ConfigError("renderer: the model has no tokenizer files; none takes token ids")
+        config = files.file("config.json")
+        if config and "vision_config" in json.loads(config.read_bytes()):
+            renderer.places_images = renderer.has_template
         return renderer
 
     def render(self, conversation: Conversation) -> Prompt:
@@ -66,6 +73,8 @@ class HFRenderer(Renderer):
         messages = messages + [{"role": "assistant", "content": primer}] * bool(primer)
         if not self.has_template:
             messages = [{**m, "content": _PLAIN_LABEL.sub(" ", m["content"])} for m in messages]
+        if self._wants_parts:
+            messages = [{**message, "content": _parts(message["content"])} for message in messages]
         inputs = {"conversation": messages, "tools": conversation.tools, **conversation.variables}
         options = {
             "chat_template": self._template,
@@ -175,6 +184,11 @@ class HFRenderer(Renderer):
         if text not in prompt.text:
             raise ConfigError("chat_template: leaves the user's message out of the prompt")
 
+    def _keeps_a_message(self) -> bool:
+        with suppress(InvalidRequest):
+            return "Mark" in self.render(Conversation([{"role": "user", "content": "Mark"}])).text
+        return False
+
     def _loses_the_system_message_to_a_primer(self) -> bool:
         """Mistral's templates write it only if the user's message is the last."""
         messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
@@ -182,6 +196,10 @@ class HFRenderer(Renderer):
             plain, primed = (self.render(Conversation(messages, primer=p)) for p in ("", "Oh"))
             return "Be brief." in plain.text and "Be brief." not in primed.text
         return False
+
+
+def _parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _with_keys(value: Any, change: Callable[[str], str]) -> Any:

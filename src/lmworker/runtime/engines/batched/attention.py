@@ -47,6 +47,23 @@ class Pool:
             self.layers.append((keys, values))
         return self.layers[index]
 
+    def read(self, pages: list[int]) -> torch.Tensor:
+        """As `Runner.read`. Parts leave the device one by one, as it has no memory to spare."""
+        parts, slots = self._parts(pages)
+        return torch.cat([part[slots].cpu() for part in parts], 1)
+
+    @torch.inference_mode()
+    def write(self, pages: list[int], rows: torch.Tensor) -> None:
+        """As `Runner.write`."""
+        parts, slots = self._parts(pages)
+        pieces = rows.to(slots.device).split([part.shape[1] for part in parts], 1)
+        for part, piece in zip(parts, pieces, strict=True):
+            part[slots] = piece
+
+    def _parts(self, pages: list[int]) -> tuple[list[torch.Tensor], torch.Tensor]:
+        parts = [part.flatten(1) for pair in self.layers for part in pair]
+        return parts, torch.from_numpy(_slots(pages)).to(parts[0].device)
+
 
 class _Group(NamedTuple):
     """Spans that SDPA serves together."""
@@ -63,7 +80,7 @@ class PackedStep:
     def __init__(self, spans: list[Span], pool: Pool, device: torch.device) -> None:
         self._spans, self._pool, self._device = spans, pool, device
         self.offsets = [0, *itertools.accumulate(len(span.ids) for span in spans)]
-        self._slots = [_slots(span) for span in spans]
+        self._slots = [_slots(span.sequence.pages)[: span.end] for span in spans]
         new = [slots[span.start :] for span, slots in zip(spans, self._slots, strict=True)]
         self._new_slots = self._tensor(np.concatenate(new))
         self._groups: dict[int | None, list[_Group]] = {}
@@ -148,9 +165,8 @@ def attention_hook(
     return packed_step.attend(q, k, v, scaling, sliding_window)[None], None
 
 
-def _slots(span: Span) -> NDArray[np.int64]:
-    pages = np.array(span.sequence.pages, np.int64)
-    return (pages[:, None] * PAGE + np.arange(PAGE)).ravel()[: span.end]
+def _slots(pages: list[int]) -> NDArray[np.int64]:
+    return (np.array(pages, np.int64)[:, None] * PAGE + np.arange(PAGE)).ravel()
 
 
 def _gather(source: torch.Tensor, places: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,9 @@
 """The loop: schedule a step, run it, sample, and hand the tokens out."""
 
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -9,6 +11,7 @@ from lmworker.errors import EngineError
 from lmworker.runtime.engines.batched.runner import Runner
 from lmworker.runtime.engines.batched.scheduler import Scheduler
 from lmworker.runtime.engines.batched.sequence import Sequence, Span
+from lmworker.runtime.engines.batched.supplies import Supplies
 from lmworker.runtime.engines.inbox import Inbox
 from lmworker.runtime.engines.logprobs import odds_of
 from lmworker.runtime.engines.penalties import rows_for
@@ -17,6 +20,13 @@ from lmworker.runtime.engines.speculation.speculator import Speculator
 from lmworker.runtime.generation import Generation, Odds
 
 log = logging.getLogger(__name__)
+
+_TOWER_SECONDS = 0.05
+"""How long a picture may keep the running streams waiting, short of one product."""
+
+
+class _Abandoned(Exception):
+    """The picture's job has ended, or the engine is stopping."""
 
 
 class BatchedEngine(Inbox):
@@ -31,11 +41,12 @@ class BatchedEngine(Inbox):
         capacity: int,
         context_length: int,
         features: dict[str, bool],
+        supplies: Supplies,
     ) -> None:
         super().__init__()
         self.capacity, self.context_length, self.features = capacity, context_length, features
         self.runner, self.scheduler, self.speculator = runner, scheduler, speculator
-        self._sample = sample
+        self._sample, self._supplies = sample, supplies
         self._generations: dict[Sequence, Generation] = {}
         # One page past the table's last is the canary's.
         self._canary = Sequence([0])
@@ -51,30 +62,75 @@ class BatchedEngine(Inbox):
     def run(self, on_step: Callable[[], None]) -> None:
         """Step until stopped."""
         while not self.stopped:
-            while generation := self._next(wait=not self._generations):
-                plan = generation.plan
-                sequence = Sequence(plan.prompt_ids + generation.token_ids, plan.cache_salt)
-                self._generations[sequence] = generation
-                self.scheduler.add(sequence)
+            self._turn(on_step, wait=not self._generations)
+            for sequence in self._paused():
+                job = self._generations[sequence]
+                if inset := self._supplies.wanted_picture(sequence, job):
+                    with suppress(_Abandoned), self._blaming(job):
+                        self._supplies.embed(sequence, job, inset, self._breather(job, on_step))
+                    break  # turns have passed, so the list is out of date
+
+    def _turn(self, on_step: Callable[[], None], wait: bool) -> None:
+        while generation := self._next(wait):
+            sequence, wait = self._supplies.sequence_for(generation), False
+            self._generations[sequence] = generation
+            self.scheduler.add(sequence)
+        self._drop_finished()
+        if spans := self.scheduler.schedule():
+            if self.speculator:
+                spans = self.speculator.extend(spans, self._generations)
+            self._step(spans)
             self._drop_finished()
-            if spans := self.scheduler.schedule():
-                if self.speculator:
-                    spans = self.speculator.extend(spans, self._generations)
-                self._step(spans)
-                self._drop_finished()
-            on_step()
+        for sequence in self._paused():
+            with self._blaming(self._generations[sequence]):
+                self._supplies.restore(sequence, self._generations[sequence])
+        on_step()
+
+    def _paused(self) -> list[Sequence]:
+        return [each for each in self.scheduler.running if each.pauses and not each.ready]
+
+    def _breather(self, job: Generation, on_step: Callable[[], None]) -> Callable[[], None]:
+        """A tower can take seconds, so the other jobs have turns in the midst of its pass."""
+        last = time.monotonic()
+
+        def breathe() -> None:
+            nonlocal last
+            if time.monotonic() - last > _TOWER_SECONDS:
+                self._turn(on_step, wait=False)
+                last = time.monotonic()
+            if job.over or self.stopped:
+                raise _Abandoned
+
+        return breathe
+
+    @contextmanager
+    def _blaming(self, job: Generation) -> Iterator[None]:
+        """End a job whose own work fails, unless the device is at fault."""
+        try:
+            yield
+        except _Abandoned:
+            raise
+        except Exception as error:
+            log.warning("A job failed outside a step", exc_info=True)
+            self._check_device()
+            job.end(_fault(error))
 
     def _drop_finished(self) -> None:
         for sequence in [key for key, value in self._generations.items() if value.over]:
-            del self._generations[sequence]
+            job = self._generations.pop(sequence)
+            if job.rows and job.token_ids:
+                try:
+                    job.rows.set_result(self._supplies.export(sequence, job))
+                except (RuntimeError, MemoryError) as error:
+                    job.rows.set_exception(_fault(error))
             self.scheduler.remove(sequence)
 
     def _step(self, spans: list[Span]) -> None:
         try:
-            logits = self.runner.run(spans)
+            logits = self._supplies.run(spans)
         except Exception as error:
             log.warning("A step of %d jobs failed", len(spans), exc_info=len(spans) == 1)
-            fault = EngineError(f"the model failed on this job: {type(error).__name__}: {error}")
+            fault = _fault(error)
         else:
             self._deliver(spans, logits)
             return
@@ -120,3 +176,7 @@ class BatchedEngine(Inbox):
             if guesses[kept : kept + 1] != [token]:
                 return kept
         return 0
+
+
+def _fault(error: Exception) -> EngineError:
+    return EngineError(f"the model failed on this job: {type(error).__name__}: {error}")

@@ -21,7 +21,7 @@ class PageTable:
     """
 
     def __init__(self, count: int, share: bool = True) -> None:
-        self._share = share
+        self.shares = share
         self._users = [0] * count
         self._blank = list(reversed(range(count)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -61,7 +61,7 @@ class PageTable:
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Note a sequence's progress, and offer the pages that it has filled to others."""
-        for index in range(sequence.computed // PAGE, computed // PAGE if self._share else 0):
+        for index in range(sequence.computed // PAGE, computed // PAGE if self.shares else 0):
             name, page = _name(sequence, index), sequence.pages[index]
             if self._page_of.setdefault(name, page) == page:
                 self._name_of[page] = name
@@ -93,6 +93,6 @@ def _name(sequence: Sequence, index: int) -> bytes:
     names = sequence.page_names
     while len(names) <= index:
         before = names[-1] if names else hashlib.sha256(b"salt:" + sequence.salt.encode()).digest()
-        ids = sequence.ids[len(names) * PAGE : (len(names) + 1) * PAGE]
-        names.append(hashlib.sha256(before + ids.tobytes()).digest())
+        ids = sequence.marked(len(names) * PAGE, (len(names) + 1) * PAGE)
+        names.append(hashlib.sha256(before + ids).digest())
     return names[index]

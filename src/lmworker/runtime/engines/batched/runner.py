@@ -16,8 +16,14 @@ class Runner(Protocol):
     def allocate(self, pages: int) -> None:
         """Replace the pool with one of this many pages."""
 
-    def run(self, spans: list[Span]) -> torch.Tensor:
+    def run(self, spans: list[Span], inlaid: torch.Tensor | None = None) -> torch.Tensor:
         """Store the spans' keys and values, and return their logits [outputs, vocabulary].
 
-        The next call may overwrite them.
+        The next call may overwrite them. An id of -1 - n is embedded as row n of `inlaid`.
         """
+
+    def read(self, pages: list[int]) -> torch.Tensor:
+        """A row in main memory for each token: every layer's keys and then its values."""
+
+    def write(self, pages: list[int], rows: torch.Tensor) -> None:
+        """Fill whole pages with rows that `read` gave, on any runner of the model."""

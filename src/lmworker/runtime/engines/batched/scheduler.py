@@ -36,12 +36,14 @@ class Scheduler:
     def schedule(self) -> list[Span]:
         """One token for each sequence that is generating, and a share of the waiting prompts."""
         self._make_room()
-        spans = [_span(sequence, 1) for sequence in self.running if sequence.behind == 1]
+        unpaused = [each for each in self.running if not each.pauses or each.ready]
+        spans = [_span(sequence, 1) for sequence in unpaused if sequence.behind == 1]
         budget = self._step_tokens * (1 if spans else UNDISTURBED)
-        reading = deque(sequence for sequence in self.running if sequence.behind > 1)
+        reading = deque(sequence for sequence in unpaused if sequence.behind > 1)
         while budget and (sequence := reading.popleft() if reading else self._admit()):
-            spans.append(_span(sequence, min(budget, sequence.behind)))
-            budget -= len(spans[-1].ids)
+            if count := min(budget, sequence.ready):
+                spans.append(_span(sequence, count))
+                budget -= count
         return spans
 
     def _make_room(self) -> None:

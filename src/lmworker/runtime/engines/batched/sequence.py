@@ -22,7 +22,25 @@ class Sequence:
         self.page_names: list[bytes] = []
         """For each full page, a hash of the salt and of every id up to the page's end."""
         self.cached: int | None = None
-        """How many tokens the prefix cache supplied when it was first admitted."""
+        """How many tokens a cache supplied before any was computed."""
+        self.pauses: list[tuple[int, int]] = []
+        """Ranges of positions that cannot go through the model yet."""
+        self._marks = array("q")
+
+    def mark(self, marks: Iterable[int]) -> None:
+        """Have its pages named for these in place of its first ids."""
+        self._marks = array("q", marks)
+
+    def marked(self, start: int, end: int) -> bytes:
+        """What names a range of positions."""
+        marks = self._marks[start:end]
+        return (marks + self.ids[start + len(marks) : end]).tobytes()
+
+    @property
+    def ready(self) -> int:
+        """How many ids can go through the model now."""
+        ahead = (start for start, end in self.pauses if end > self.computed)
+        return max(0, min(ahead, default=len(self.ids)) - self.computed)
 
     @property
     def behind(self) -> int:

@@ -39,18 +39,28 @@ class StockRunner:
         self._forward(spans, step := PackedStep(spans, self._pool, self.device))
         self.kinds = set(step.kinds)
 
-    def run(self, spans: list[Span]) -> torch.Tensor:
+    def run(self, spans: list[Span], inlaid: torch.Tensor | None = None) -> torch.Tensor:
         """One forward pass."""
-        return self._forward(spans, PackedStep(spans, self._pool, self.device))
+        return self._forward(spans, PackedStep(spans, self._pool, self.device), inlaid)
+
+    def read(self, pages: list[int]) -> torch.Tensor:
+        """Some pages' keys and values."""
+        return self._pool.read(pages)
+
+    def write(self, pages: list[int], rows: torch.Tensor) -> None:
+        """Fill some pages."""
+        self._pool.write(pages, rows)
 
     @torch.inference_mode()
-    def _forward(self, spans: list[Span], step: PackedStep) -> torch.Tensor:
-        ids = [token for span in spans for token in span.ids]
+    def _forward(
+        self, spans: list[Span], step: PackedStep, inlaid: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        ids = torch.tensor([token for span in spans for token in span.ids], device=self.device)
         positions = [position for span in spans for position in range(span.start, span.end)]
         ends = zip(spans, step.offsets[1:], strict=True)
         wanted = [row for span, end in ends for row in range(end - span.outputs, end)]
         output = self._model(
-            input_ids=torch.tensor([ids], device=self.device),
+            **model_input(self._model, ids, inlaid),
             position_ids=torch.tensor([positions], device=self.device),
             logits_to_keep=torch.tensor(wanted or [0], device=self.device),
             use_cache=False,
@@ -58,6 +68,22 @@ class StockRunner:
         )
         logits: torch.Tensor = output.logits[0, : len(wanted)]
         return logits
+
+
+def embedded(model: Any, ids: torch.Tensor, inlaid: torch.Tensor | None) -> torch.Tensor:
+    """A row for each id, where a negative one stands for a row of `inlaid`."""
+    if inlaid is None:
+        rows: torch.Tensor = model.get_input_embeddings()(ids)
+        return rows
+    own = model.get_input_embeddings()(ids.clamp_min(0))
+    return torch.where(ids[:, None] < 0, inlaid.to(own.device)[(-1 - ids).clamp_min(0)], own)
+
+
+def model_input(model: Any, ids: torch.Tensor, inlaid: torch.Tensor | None) -> dict[str, Any]:
+    """The argument that gives a stock model one row of such ids."""
+    if inlaid is None:
+        return {"input_ids": ids[None]}
+    return {"inputs_embeds": embedded(model, ids, inlaid)[None]}
 
 
 def check_config(model: Any) -> None:

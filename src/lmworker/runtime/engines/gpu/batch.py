@@ -68,7 +68,9 @@ class Packer:
         self._block_tokens = {wide: block_tokens(group, wide) for wide in (False, True)}
         self._vocab_size, self._pages = vocab_size, pages
 
-    def pack(self, spans: list[Span], bucket: int | None = None) -> tuple[Shape, Tensor]:
+    def pack(
+        self, spans: list[Span], bucket: int | None = None, inlaid: int = 0
+    ) -> tuple[Shape, Tensor]:
         """The step on the host, padded to any `bucket`.
 
         Padding is in no block, and stores its keys and values in the page after the pool's last.
@@ -91,7 +93,7 @@ class Packer:
         for span, end in zip(spans, ends, strict=True):
             wanted.extend(range(end - span.outputs, end))
         # On a GPU, a stray index is no error of one job: it ends the process's use of the device.
-        if min(ids) < 0 or max(ids) >= self._vocab_size:
+        if min(ids) < -inlaid or max(ids) >= self._vocab_size:
             raise IndexError("a token id is outside the vocabulary")
         if max(slots) >= self._pages * PAGE:
             raise IndexError("a page is outside the pool")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from lmworker.runtime.engines.batched.stock import embedded, model_input
 from lmworker.runtime.engines.gpu.kernels.layers import add_and_norm, gate, turn_and_store
 from lmworker.runtime.engines.gpu.step import TritonStep
 from lmworker.runtime.engines.llama import window_of
@@ -19,7 +20,7 @@ def stock_forward(model: Any) -> Forward:
 
     def forward(step: TritonStep) -> Tensor:
         output = model(
-            input_ids=step.batch.ids.long()[None],
+            **model_input(model, step.batch.ids.long(), step.inlaid),
             position_ids=step.batch.positions.long()[None],
             logits_to_keep=step.batch.wanted,
             use_cache=False,
@@ -49,7 +50,7 @@ class FusedForward:
         body, batch, epsilon = self._model.model, step.batch, self._epsilon
         angles = batch.positions[:, None] * body.rotary_emb.inv_freq.float()
         turns = torch.cat([angles.cos(), angles.sin()], 1) * body.rotary_emb.attention_scaling
-        residual, change = body.embed_tokens(batch.ids), None
+        residual, change = embedded(self._model, batch.ids, step.inlaid), None
         for layer in self._layers:
             stock = layer.stock
             normed = add_and_norm(residual, change, stock.input_layernorm.weight, epsilon)

@@ -53,8 +53,10 @@ class TritonRunner:
         self._graphs = recorded[::-1]
 
     @torch.inference_mode()
-    def run(self, spans: list[Span]) -> Tensor:
+    def run(self, spans: list[Span], inlaid: Tensor | None = None) -> Tensor:
         """Start one forward pass, and return without waiting for it."""
+        if inlaid is not None:
+            return self.run_unrecorded(spans, inlaid)
         place = bisect.bisect_left(self.buckets, sum(len(span.ids) for span in spans))
         if place >= len(self._graphs) or sum(pages_for(span.end) for span in spans) > _STATIC_PAGES:
             return self.run_unrecorded(spans)
@@ -62,12 +64,20 @@ class TritonRunner:
         return self._graphs[place]()[: sum(span.outputs for span in spans)]
 
     @torch.inference_mode()
-    def run_unrecorded(self, spans: list[Span]) -> Tensor:
+    def run_unrecorded(self, spans: list[Span], inlaid: Tensor | None = None) -> Tensor:
         """The same, with no padding and a launch for each kernel."""
-        shape, packed = self._packer.pack(spans)
+        shape, packed = self._packer.pack(spans, inlaid=0 if inlaid is None else len(inlaid))
         buffer = staged(packed, self._device).to(self._device, non_blocking=True)
-        logits = _logits(self._forward, shape.view(buffer), self._pool)
+        logits = self._forward(TritonStep(shape.view(buffer), self._pool, inlaid))
         return logits[: sum(span.outputs for span in spans)]
+
+    def read(self, pages: list[int]) -> Tensor:
+        """Some pages' keys and values."""
+        return self._pool.read(pages)
+
+    def write(self, pages: list[int], rows: Tensor) -> None:
+        """Fill some pages, in place, as the graphs hold their addresses."""
+        self._pool.write(pages, rows)
 
     def _send(self, spans: list[Span], bucket: int) -> None:
         _, packed = self._packer.pack(spans, bucket)

@@ -10,8 +10,8 @@ from lmworker.runtime.engines.gpu.kernels.attention import Partials, attend
 class TritonStep:
     """Takes the place of `PackedStep`. It never reads a tensor, so a graph can hold it."""
 
-    def __init__(self, batch: Batch, pool: Pool) -> None:
-        self.batch, self._pool, self._layers_run = batch, pool, 0
+    def __init__(self, batch: Batch, pool: Pool, inlaid: Tensor | None = None) -> None:
+        self.batch, self.inlaid, self._pool, self._layers_run = batch, inlaid, pool, 0
         self._partials: dict[tuple[int, int], Partials] = {}
 
     def attend(

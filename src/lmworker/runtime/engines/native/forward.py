@@ -19,7 +19,7 @@ from lmworker.runtime.engines.native.weights import Attention, Weights
 class Batch(NamedTuple):
     """What a step runs, as integers."""
 
-    ids: Array  # [tokens]
+    ids: Array  # [tokens]: negative where `hidden` has been filled already
     positions: Array  # [tokens]
     tables: Array  # [tokens]: where its sequence's pages start in `pages`
     pages: Array
@@ -61,7 +61,8 @@ def _forward(work: Pass) -> None:
     while take(seat, count):
         token = team.taken(seat)
         if claim(seat):
-            _embed(hidden[token], model.embedding[batch.ids[token]])
+            if batch.ids[token] >= 0:
+                _embed(hidden[token], model.embedding[batch.ids[token]])
             _angles(rows.turns[token], batch.positions[token], model.attention)
     for layer in range(len(pool)):
         _norm(seat, normed, hidden, model.norms[2 * layer], model.epsilon)

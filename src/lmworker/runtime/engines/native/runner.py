@@ -34,7 +34,7 @@ class NativeRunner:
 
     def __init__(self, model: Any) -> None:
         self._weights = pack(model)
-        self._dtype = self._weights.embedding.dtype
+        self._dtype, self._torch_dtype = self._weights.embedding.dtype, model.dtype
         self._layers, self._heads = model.config.num_hidden_layers, model.config.num_key_value_heads
         self._width = model.model.layers[0].self_attn.head_dim
         self.bytes_per_token = 2 * self._layers * self._heads * self._width * self._dtype.itemsize
@@ -47,21 +47,52 @@ class NativeRunner:
         shape = (self._layers, pages, self._heads, 2 * PAGE * self._width)
         self._pool = aligned(shape, self._dtype)
 
-    def run(self, spans: list[Span]) -> torch.Tensor:
+    def run(self, spans: list[Span], inlaid: torch.Tensor | None = None) -> torch.Tensor:
         """One forward pass. The logits hold until the next."""
-        batch = self._batch(spans)
+        batch = self._batch(spans, 0 if inlaid is None else len(inlaid))
         tokens, outputs, context = len(batch.ids), len(batch.wanted), max(s.end for s in spans)
         if tokens > len(self._rows.hidden) or outputs > len(self._rows.logits):
             most = max(tokens, len(self._rows.hidden)), max(outputs, len(self._rows.logits))
             self._rows = self._activations(*most)
         if context + COLUMNS > self._desk.scores.shape[2]:
             self._desk = self._new_desk(2 * context)
+        if inlaid is not None:
+            places = np.flatnonzero(batch.ids < 0)
+            self._rows.hidden[places] = inlaid.float().numpy()[-1 - batch.ids[places]]
         board = team.new_board(self._threads)
         work = Pass(self._weights, self._pool, batch, self._rows, self._desk, board)
         run_pass(self._launcher, self._threads, work)
         return torch.from_numpy(self._rows.logits[:outputs, : len(self._weights.embedding)])
 
-    def _batch(self, spans: list[Span]) -> Batch:
+    def read(self, pages: list[int]) -> torch.Tensor:
+        """Some pages' keys and values."""
+        rows = torch.empty(
+            len(pages) * PAGE, self.bytes_per_token // self._dtype.itemsize, dtype=self._torch_dtype
+        )
+        for theirs, ours in self._layouts(rows):
+            theirs.copy_(ours[pages])
+        return rows
+
+    def write(self, pages: list[int], rows: torch.Tensor) -> None:
+        """Fill some pages."""
+        for theirs, ours in self._layouts(rows):
+            ours[pages] = theirs
+
+    def _layouts(self, rows: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """For keys and then values, views of some rows and of the pool with the same axes."""
+        layers, heads, width = self._layers, self._heads, self._width
+        step = 4 // self._dtype.itemsize
+        pool = torch.from_numpy(self._pool).view(self._torch_dtype)
+        keys, values = pool.unflatten(3, (2, -1)).unbind(3)  # see `attention` for their order
+        keys = keys.unflatten(3, (-1, PAGE, step)).permute(1, 4, 0, 2, 3, 5)
+        values = values.unflatten(3, (-1, width, step)).permute(1, 3, 5, 0, 2, 4)
+        their_keys, their_values = rows.view(-1, PAGE, layers, 2, heads, width).unbind(3)
+        return [
+            (their_keys.unflatten(4, (-1, step)), keys),
+            (their_values.unflatten(1, (-1, step)), values),
+        ]
+
+    def _batch(self, spans: list[Span], inlaid: int) -> Batch:
         """The kernels check no index, so this does."""
         ids, positions, tables, pages, blocks, wanted = ([] for _ in Batch._fields)  # type: ignore[var-annotated]
         group = self._weights.attention.group
@@ -76,7 +107,7 @@ class NativeRunner:
             for query in range(first * group, end * group, ROWS):
                 blocks.append((query, min(query + ROWS, end * group)))
             wanted += range(end - outputs, end)
-        if min(ids) < 0 or max(ids) >= len(self._weights.embedding):
+        if min(ids) < -inlaid or max(ids) >= len(self._weights.embedding):
             raise IndexError("a token id is outside the vocabulary")
         if max(pages) >= self._pool.shape[1]:
             raise IndexError("a page is outside the pool")

@@ -1,0 +1,136 @@
+"""Where a request's images are, and their bytes. Nothing here reads what the bytes show."""
+
+import base64
+import binascii
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lmworker.errors import InvalidRequest, TooLarge
+from lmworker.tools import in_call_order
+
+PART_TYPES = ("image_url", "image")
+DEFAULT_SIZE = 768
+_LOW_DETAIL_SIZE = 512
+_DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.I)
+_ANY_URL = re.compile(r"\s*[a-z][a-z0-9+.-]{1,20}:", re.I)
+_TO_STANDARD = str.maketrans("-_", "+/", " \t\r\n=")
+_INSTEAD = "send base64 or a data URL, or give the Python client a pathlib.Path"
+
+
+class Source(NamedTuple):
+    """An image as a request has it, and the longest side that it may keep."""
+
+    place: str
+    text: str
+    size: int
+
+    def read(self) -> bytes:
+        """The image's file."""
+        if opening := _DATA_URL.match(self.text):
+            digits = self.text[opening.end() :]
+        elif _ANY_URL.match(self.text):
+            raise InvalidRequest(f"{self.place}: a worker fetches no URL; {_INSTEAD}")
+        else:
+            digits = self.text
+        digits = digits.translate(_TO_STANDARD)
+        try:
+            return binascii.a2b_base64(digits + "=" * (-len(digits) % 4), strict_mode=True)
+        except ValueError:
+            raise InvalidRequest(
+                f"{self.place}: not base64, and a worker opens no path; {_INSTEAD}"
+            ) from None
+
+
+def gather(request: Mapping[str, Any]) -> tuple[list[dict[str, Any]], list[Source]]:
+    """The messages with a part for every image, and the images in the order of those parts.
+
+    `images` fill the parts that have no image of their own, or else open the user's last message.
+    """
+    size = request.get("max_image_size", DEFAULT_SIZE)
+    listed = enumerate(request.get("images", ()))
+    loose = [_source(image, f"images[{at}]", size) for at, image in listed]
+    if "messages" not in request:
+        return [], loose
+    messages, empty = [dict(message) for message in request["messages"]], []
+    for at, message in enumerate(messages):
+        if isinstance(message.get("content"), list):
+            parts = message["content"] = [dict(part) for part in message["content"]]
+            for index, part in enumerate(parts):
+                if part["type"] not in PART_TYPES:
+                    continue
+                if (image := part.get(part["type"])) is None:
+                    empty.append(part)
+                else:
+                    part["source"] = _source(image, f"messages[{at}].content[{index}]", size)
+    if loose and not empty:
+        empty = _open_with_images(messages, len(loose))
+    if len(empty) != len(loose):
+        raise InvalidRequest(
+            f"images: has {len(loose)}, and the messages have {len(empty)} empty image parts"
+        )
+    for part, source in zip(empty, loose, strict=True):
+        part["source"] = source
+    contents = (message.get("content") for message in in_call_order(messages))
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    return messages, [part["source"] for part in parts if "source" in part]
+
+
+def with_files_read(fields: Mapping[str, Any], most_bytes: int) -> dict[str, Any]:
+    """A caller's fields with each path object and `bytes` as base64. A string is never a path."""
+
+    def encoded(image: Any, place: str) -> Any:
+        if isinstance(image, dict) and "url" in image:
+            return {**image, "url": encoded(image["url"], place)}
+        if isinstance(image, os.PathLike):
+            image = _read(Path(image), place, most_bytes)
+        return base64.b64encode(image).decode() if isinstance(image, bytes | bytearray) else image
+
+    def in_part(part: Any, place: str) -> Any:
+        if not (isinstance(part, dict) and (kind := part.get("type")) in PART_TYPES):
+            return part
+        return {**part, kind: encoded(part[kind], place)} if kind in part else part
+
+    def in_message(message: Any, place: str) -> Any:
+        if not (isinstance(message, dict) and isinstance(message.get("content"), list)):
+            return message
+        parts = enumerate(message["content"])
+        return {**message, "content": [in_part(p, f"{place}.content[{n}]") for n, p in parts]}
+
+    result = dict(fields)
+    for name, change in (("images", encoded), ("messages", in_message)):
+        if isinstance(items := fields.get(name), list | tuple):
+            result[name] = [change(item, f"{name}[{at}]") for at, item in enumerate(items)]
+    return result
+
+
+def _source(image: Any, place: str, size: int) -> Source:
+    given = image if isinstance(image, dict) else {"url": image}
+    if not isinstance(given.get("url"), str) or given.keys() - {"url", "detail"}:
+        raise InvalidRequest(f'{place}: should be base64, a data URL, or {{"url": either}}')
+    if (detail := given.get("detail")) not in (None, "auto", "low", "high"):
+        raise InvalidRequest(f"{place}.detail: should be auto, low or high")
+    return Source(place, given["url"], min(size, _LOW_DETAIL_SIZE) if detail == "low" else size)
+
+
+def _open_with_images(messages: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
+    last = next((message for message in reversed(messages) if message["role"] == "user"), None)
+    if last is None:
+        raise InvalidRequest("images: go in the user's last message, and there is none")
+    parts, content = [{"type": "image"} for _ in range(count)], last.get("content") or []
+    text = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    last["content"] = [*parts, *text]
+    return parts
+
+
+def _read(path: Path, place: str, most_bytes: int) -> bytes:
+    try:
+        with path.expanduser().open("rb") as file:
+            content = file.read(most_bytes + 1)
+    except OSError as error:
+        raise InvalidRequest(f"{place}: cannot read {path}: {error.strerror}") from None
+    if len(content) > most_bytes:
+        raise TooLarge(f"{place}: {path} is larger than {most_bytes} bytes (max_request_bytes)")
+    return content

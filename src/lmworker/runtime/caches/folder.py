@@ -1,0 +1,103 @@
+"""The folder of caches, which any number of workers and models may share."""
+
+import hashlib
+import json
+import logging
+import os
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from lmworker.errors import TooLarge, Unavailable
+from lmworker.runtime.caches import file
+from lmworker.runtime.caches.file import Saved
+from lmworker.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_HEX = "[0-9a-f]" * 32
+_ABANDONED_SECONDS = 3600
+_BYTES_BESIDE_ROWS = 9, 1024
+"""For each token, and for the header."""
+
+
+class PromptCaches:
+    """A file is named by a hash of the model, the salt and the name, so no name is a path."""
+
+    def __init__(self, settings: Settings, identity: str, bytes_per_token: int) -> None:
+        """`identity` is equal on two workers only if they compute the same keys and values."""
+        self._folder, self._most_bytes = settings.cache_dir.expanduser(), settings.cache_max_bytes
+        self._identity, self._bytes_per_token = identity, bytes_per_token
+
+    def open(self, name: str, salt: str, prompt: list[int]) -> Saved | None:
+        """What a cache has of a prompt's start. No fault of the cache's is the job's."""
+        path = self._path(name, salt)
+        try:
+            saved = Saved(path, self._identity, prompt)
+        except FileNotFoundError:
+            log.info("A job names a prompt cache that %s lacks for this model", self._folder)
+            return None
+        except Exception as error:
+            log.warning("The prompt cache %s is not used: %s", path, error)
+            return None
+        with suppress(OSError):  # a folder may be read-only
+            os.utime(path)
+        return saved
+
+    def check_room(self, field: str, tokens: int) -> None:
+        """Raise if a prefix could never be kept."""
+        each, once = _BYTES_BESIDE_ROWS
+        if (size := tokens * (self._bytes_per_token + each) + once) > self._most_bytes:
+            raise TooLarge(
+                f"{field}: a cache of {tokens} tokens takes {size} bytes, and the folder holds "
+                f"{self._most_bytes} (cache_max_bytes)"
+            )
+
+    def save(self, name: str, salt: str, ids: list[int], rows: torch.Tensor) -> None:
+        """Replace a cache in one step, and make room by deleting those that were used least."""
+        path, draft = self._path(name, salt), self._folder / f"{uuid.uuid4().hex}.part"
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            file.write(draft, self._identity, name, ids, rows)
+            draft.chmod(self._folder.stat().st_mode & 0o666)  # whoever shares the folder
+            with draft.open("rb") as written:
+                os.fsync(written.fileno())
+            draft.replace(path)
+        except Exception as error:  # safetensors has an error of its own for a full disk
+            with suppress(OSError):
+                draft.unlink()
+            raise Unavailable(f"cache_dir: cannot write to {self._folder}: {error}") from None
+        self._trim(keep=path)
+
+    def _path(self, name: str, salt: str) -> Path:
+        digest = hashlib.sha256(json.dumps([self._identity, salt, name]).encode()).hexdigest()
+        return self._folder / f"{digest[:32]}.safetensors"
+
+    def _trim(self, keep: Path) -> None:
+        """Touches only files that are named as ours are. Other workers may be at it too."""
+        for draft, facts in self._listed(f"{_HEX}.part"):
+            if time.time() - facts.st_mtime > _ABANDONED_SECONDS:
+                _delete(draft)
+        caches = self._listed(f"{_HEX}.safetensors")
+        excess = sum(facts.st_size for _, facts in caches) - self._most_bytes
+        for path, facts in sorted(caches, key=lambda cache: cache[1].st_mtime_ns):
+            if excess > 0 and path != keep:
+                _delete(path)
+                excess -= facts.st_size
+
+    def _listed(self, pattern: str) -> list[tuple[Path, os.stat_result]]:
+        found = []
+        for path in self._folder.glob(pattern):
+            with suppress(FileNotFoundError):
+                found.append((path, path.stat()))
+        return found
+
+
+def _delete(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        log.warning("Cannot delete %s: %s", path, error.strerror)

@@ -1,0 +1,70 @@
+"""An image's file as upright RGB pixels of a bounded size."""
+
+import hashlib
+import io
+import threading
+from typing import NamedTuple
+
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from lmworker.errors import Error, InvalidRequest, TooLarge
+from lmworker.images import Source
+
+# Some of Pillow's other readers start programs or write files.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+_AT_ONCE = threading.Semaphore(2)
+"""A picture at full size can take hundreds of megabytes, and every job has a thread."""
+Image.MAX_IMAGE_PIXELS = None  # `decode` has a limit of its own, with a setting
+
+
+class Picture(NamedTuple):
+    """What a job shows the model. Two with one digest are the same."""
+
+    place: str
+    digest: str
+    image: Image.Image
+    size: int
+    """The longest side that the job allows."""
+
+
+def decode(source: Source, longest: int, most_pixels: int) -> Picture:
+    """The picture in a source, scaled down to its size and to the model's `longest` side."""
+    content, size = source.read(), min(source.size, longest)
+    try:
+        with _AT_ONCE, Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+            if image.width * image.height > most_pixels:
+                raise TooLarge(
+                    f"{source.place}: {image.width} by {image.height} is more than "
+                    f"{most_pixels} pixels (max_image_pixels)"
+                )
+            pixels = _scaled(image, size)
+    except Error:
+        raise
+    except UnidentifiedImageError:
+        raise InvalidRequest(f"{source.place}: {_what_it_is(content)}") from None
+    except Exception as error:  # each of Pillow's readers has errors of its own
+        raise InvalidRequest(f"{source.place}: the image is damaged: {error}") from None
+    digest = hashlib.sha256(b"%d:%b" % (size, content)).hexdigest()
+    return Picture(source.place, digest, pixels, size)
+
+
+def _scaled(image: Image.Image, size: int) -> Image.Image:
+    image.draft(None, (2 * size, 2 * size))  # a JPEG can be read at a fraction of its size
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I"):  # 16 bits of grey, which a plain conversion would clip
+        image = image.convert("I").point(lambda value: value / 257)
+    if image.has_transparency_data:
+        page = Image.new("RGBA", image.size, "white")
+        page.alpha_composite(image.convert("RGBA"))
+        image = page
+    image = image.convert("RGB")
+    image.thumbnail((size, size), Image.Resampling.LANCZOS)
+    return image
+
+
+def _what_it_is(content: bytes) -> str:
+    signs = {b"ftyphei": "HEIC", b"ftypmif": "HEIC", b"ftypavif": "AVIF", b"%PDF": "PDF"}
+    signs |= {b"<svg": "SVG", b"II*\0": "TIFF", b"MM\0*": "TIFF"}
+    if kind := next((kind for sign, kind in signs.items() if sign in content[:256]), None):
+        return f"{kind} is not read; convert it to PNG, JPEG or WebP"
+    return "not a PNG, JPEG, WebP, GIF or BMP file (a string is never taken for a path)"

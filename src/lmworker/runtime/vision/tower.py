@@ -1,0 +1,89 @@
+"""Splits a vision model into an ordinary language model, and a tower that embeds pictures.
+
+That works where a picture is no more than some embeddings in the prompt. It does not where
+pictures change positions (Qwen-VL), the mask (Gemma 3) or later layers.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from lmworker.runtime.engines.batched.attention import Unpackable
+from lmworker.runtime.engines.batched.probe import compare
+from lmworker.runtime.vision.pictures import Picture
+from lmworker.runtime.vision.sight import Sight
+
+
+class _Caught(Exception):
+    def __init__(self, embeddings: torch.Tensor) -> None:
+        self.embeddings = embeddings
+
+
+class _Catcher(torch.nn.Module):
+    """Stands where the language model stood, and ends the pass there."""
+
+    def __init__(self, decoder: Any) -> None:
+        super().__init__()
+        self.config, self.embed_tokens = decoder.config, decoder.get_input_embeddings()
+
+    @property
+    def dtype(self) -> Any:
+        return self.embed_tokens.weight.dtype
+
+    def get_input_embeddings(self) -> Any:
+        return self.embed_tokens
+
+    def forward(self, *_: Any, inputs_embeds: torch.Tensor, **__: Any) -> None:
+        raise _Caught(inputs_embeds)
+
+
+class Tower:
+    """The half of a vision model that comes before its language model."""
+
+    def __init__(self, model: Any, sight: Sight) -> None:
+        """Take a model apart. It is of no other use afterwards."""
+        self._model, self._sight, decoder = model, sight, model.get_decoder()
+        name = next(name for name, module in model.named_modules() if module is decoder)
+        model.set_submodule(name, _Catcher(decoder))
+        model.set_output_embeddings(None)
+        self._between: Callable[[], None] = lambda: None
+        for module in model.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.register_forward_pre_hook(lambda *_: self._between())
+
+    def embed(self, picture: Picture, ids: list[int], between: Callable[[], None]) -> torch.Tensor:
+        """A row for each id of a picture's run. `between` is called before every product."""
+        self._between = between
+        try:
+            self._model(**self._sight.inputs([picture], ids, self._model), use_cache=False)
+        except _Caught as caught:
+            return caught.embeddings[0]
+        finally:
+            self._between = lambda: None
+        raise RuntimeError("the pass never came to the language model")
+
+
+@torch.inference_mode()
+def language_model(model: Any, sight: Sight) -> Any:
+    """A causal model on a vision model's own weights, or raise `Unpackable`."""
+    seen: dict[str, Any] = {}
+    try:
+        decoder = model.get_decoder()
+        with torch.device("meta"):
+            text = AutoModelForCausalLM.from_config(decoder.config)
+        setattr(text, text.base_model_prefix, decoder)
+        text.set_output_embeddings(model.get_output_embeddings())
+        inputs = sight.inputs([sight.sample], sight.run(sight.sample), model)
+        with decoder.register_forward_pre_hook(lambda _, __, kw: seen.update(kw), with_kwargs=True):
+            expected = model(**inputs, use_cache=False).logits[0]
+        found = text.eval()(inputs_embeds=seen.pop("inputs_embeds"), use_cache=False).logits[0]
+    except Exception as error:
+        raise Unpackable("its language model does not stand alone") from error
+    for name, value in seen.items():
+        is_plain = name == "attention_mask" and getattr(value, "ndim", 0) == 2
+        if isinstance(value, torch.Tensor | dict | list | tuple) and not is_plain:
+            raise Unpackable(f"its pictures change the language model's {name}")
+    compare(found, expected, model.dtype)
+    return text

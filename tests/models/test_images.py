@@ -1,0 +1,197 @@
+"""Vision models against transformers' own generate()."""
+
+import functools
+
+import pytest
+
+from lmworker import InvalidRequest, Unsupported
+from lmworker.runtime.engines.batched import engine
+from lmworker.runtime.vision.tower import Tower
+from lmworker.settings import Settings
+from lmworker.tasks.arguments import read_order
+from tests.support.models import Served
+from tests.support.pictures import (
+    BATCHED,
+    SEEING,
+    SMOLVLM,
+    asking,
+    drawn,
+    encoded,
+    save_seeing,
+    stock_answer,
+)
+
+RED, BLUE = drawn("red"), drawn("blue")
+EXACTLY = {"max_tokens": 12, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    return functools.cache(lambda name: save_seeing(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="module")
+def served(seeing):
+    with Served(seeing("idefics3")) as served:
+        yield served
+
+
+@pytest.fixture
+def embedded(monkeypatch):
+    """The pictures that go through a tower."""
+    seen, embed = [], Tower.embed
+    monkeypatch.setattr(Tower, "embed", lambda *given: seen.append(given[1]) or embed(*given))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [*((name, {}) for name in SEEING), ("idefics3", {"native_kernels": False, "step_tokens": 5})],
+)
+def test_an_answer_is_transformers_own_alone_and_beside_text(seeing, name, settings):
+    parts = ["Look\n", RED, " and ", drawn("green", (40, 130)), "\nWhich?"]
+    bounds = {"do_resize": False} if name == "idefics3" else {}
+    prompt, expected = stock_answer(seeing(name), parts, 12, **bounds)
+    with Served(seeing(name), **settings) as served:
+        offers = served.runtime.capabilities()
+        assert (offers.model_kind, offers.features["vision"]) == ("vlm", True)
+        assert offers.features["batching"] == (name in BATCHED)
+        assert served.runtime.render({"messages": asking(*parts)}).token_ids == prompt
+        words = served.answer(messages=asking("Hi"), **EXACTLY).token_ids
+        assert served.answer(messages=asking(*parts), **EXACTLY).token_ids == expected
+        jobs = [
+            served.start(messages=asking(*each), cache_salt="other", **EXACTLY)
+            for each in (["Hi"], parts, ["Hi"], [BLUE if p is RED else p for p in parts])
+        ]
+        *same, other = served.finish(*jobs)
+        assert same == [words, expected, words]
+        assert other != expected
+        resumed = served.start(expected[:5], messages=asking(*parts), cache_salt="new", **EXACTLY)
+        assert served.finish(resumed) == [expected]
+
+
+def test_smolvlm_names_two_colours_as_transformers_does_and_a_small_picture_stays_small():
+    question = "What colour is the shape? Answer in one word."
+    red, blue = (drawn(colour, (256, 256)) for colour in ("red", "blue"))
+    prompt, expected = stock_answer(SMOLVLM, [red, question], 6, size={"longest_edge": 256})
+    with Served(SMOLVLM) as served:
+        assert served.runtime.capabilities().features["batching"]
+        beside = served.start(messages=[{"role": "user", "content": "Count."}], **EXACTLY)
+        job = served.start(messages=asking(red, question), max_tokens=6, ignore_eos=True)
+        assert served.finish(job, beside)[0] == expected
+        assert job.plan.prompt_ids == prompt
+        assert len(prompt) < 100
+        assert "red" in job.take().text.lower()
+        assert "blue" in served.answer(messages=asking(blue, question), max_tokens=6).text.lower()
+
+
+def test_every_way_to_give_a_picture_makes_one_prompt(served):
+    text, image, runtime = "Which?", encoded(RED), served.runtime
+    expected = runtime.plan({"messages": asking(RED, text), "seed": 1})
+    for request in (
+        {"messages": [{"role": "user", "content": text}], "images": [image]},
+        {"messages": asking(text), "images": [{"url": image, "detail": "high"}]},
+        {"prompt": "<start>user:\n<image>Which?<end>assistant:", "images": [image]},
+    ):
+        found = runtime.plan({**request, "seed": 1})
+        assert (found.prompt_ids, found.pictures) == (expected.prompt_ids, expected.pictures)
+    low = {"messages": asking(text), "images": [{"url": image, "detail": "low"}]}
+    for request in ({"messages": asking(RED, text), "max_image_size": 50}, low):
+        chained = read_order([runtime.render(request).model_dump()], {}, Settings())
+        assert runtime.plan(*chained).marked_ids() == runtime.plan(request).marked_ids()
+    bare = runtime.plan({"prompt": "<start>Which?", "images": [image]})
+    assert bare.pictures[0].start == 1
+
+
+def test_max_image_size_bounds_the_tokens(served):
+    large = asking(drawn(size=(1000, 1000)))
+    counts = [
+        served.runtime.tokenize({"messages": large, **size}).token_ids.count(258) // 16
+        for size in ({"max_image_size": 64}, {"max_image_size": 128}, {})
+    ]
+    assert counts == [1, 2 * 2 + 1, 4 * 4 + 1]  # the processor's own limit is 256
+
+
+def test_a_placeholder_needs_a_picture_and_a_typed_one_is_text(served):
+    for request in (
+        {"prompt": "<image>"},
+        {"prompt": "<image><image>", "images": [encoded(RED)]},
+        {"prompt": "<image>", "images": [encoded(RED)] * 2},
+    ):
+        with pytest.raises(InvalidRequest, match="prompt: should have one <image> for each"):
+            served.runtime.plan(request)
+    typed, plain = (served.runtime.plan({"messages": asking(RED, t)}) for t in ("<image>", "x"))
+    assert typed.prompt_ids.count(258) == plain.prompt_ids.count(258)
+
+
+def test_the_picture_is_part_of_the_prefix_caches_key(served, embedded):
+    def cached(*parts, **fields):
+        served.finish(job := served.start(messages=asking(*parts), max_tokens=1, **fields))
+        return job.cached_tokens
+
+    first, second = drawn("orange"), drawn("purple")
+    assert cached(first, "One?") == 0
+    assert cached(first, "Two?") >= 48
+    assert len(embedded) == 1
+    assert cached(second, "One?") == cached(first, "One?", cache_salt="other") == 0
+    assert len(embedded) == 3
+
+
+def test_streams_go_on_while_a_picture_is_embedded_and_a_cancel_ends_it(served, monkeypatch):
+    monkeypatch.setattr(engine, "_TOWER_SECONDS", 0)
+    counts, embed = [], Tower.embed
+
+    def watched(tower, picture, ids, between):
+        def pause():
+            counts.append(len(stream.token_ids))
+            if len(counts) == 4:
+                job.end("cancelled")
+            between()
+
+        return embed(tower, picture, ids, pause)
+
+    monkeypatch.setattr(Tower, "embed", watched)
+    stream = served.start(prompt="Hi", max_tokens=2000, ignore_eos=True, temperature=5)
+    job = served.start(messages=asking(drawn("pink")))
+    served.finish(job)
+    stream.end("cancelled")
+    assert served.answer(messages=asking(RED), choices=["yes", "no"]).text in ("yes", "no")
+    assert counts[:4] == sorted(set(counts[:4]))
+    assert (job.cause, job.token_ids) == ("cancelled", [])
+
+
+def test_a_fault_in_the_tower_fails_that_job_alone(served, monkeypatch):
+    monkeypatch.setattr(Tower, "embed", lambda *_: 1 / 0)
+    jobs = [served.start(messages=asking(p), **EXACTLY) for p in ("Hi", drawn("grey"))]
+    served.finish(*jobs)
+    assert (jobs[0].cause, jobs[1].cause.code) == ("length", "engine_error")
+
+
+def test_a_preempted_job_keeps_its_picture(seeing, served):
+    asked = [asking(picture, "Which?") for picture in (RED, BLUE)]
+    long = {"max_tokens": 100, "ignore_eos": True}
+    expected = [served.answer(messages=each, **long).token_ids for each in asked]
+    with Served(seeing("idefics3"), kv_cache_tokens=256, prefix_cache=False) as tight:
+        assert tight.finish(*(tight.start(messages=each, **long) for each in asked)) == expected
+        assert tight.engine.scheduler.preemptions
+
+
+def test_a_saved_cache_spares_the_tower_for_its_own_picture_only(seeing, tmp_path, embedded):
+    with Served(seeing("idefics3"), cache_dir=tmp_path, prefix_cache=False) as served:
+        expected = [served.answer(messages=asking(p, "A?"), **EXACTLY) for p in (RED, BLUE)]
+        served.prefill(name="page", messages=asking(RED))
+        embedded.clear()
+        for picture, answer in zip((RED, BLUE), expected, strict=True):
+            assert served.answer(messages=asking(picture, "A?"), cache="page", **EXACTLY) == answer
+            assert len(embedded) == (picture is BLUE)
+
+
+def test_a_text_model_refuses_images_and_so_does_max_images_0(tiny, seeing):
+    for model, settings in ((tiny("llama"), {}), (seeing("gemma3"), {"max_images": 0})):
+        with Served(model, **settings) as served:
+            assert served.runtime.capabilities().features["batching"]
+            assert "images" not in served.runtime.capabilities().options
+            with pytest.raises(Unsupported, match="images: this worker reads no images"):
+                served.runtime.plan({"prompt": "Hi", "images": [encoded(RED)]})
+            with pytest.raises(Unsupported, match=r"messages\[0\].content: .* no 'image_url'"):
+                served.runtime.plan({"messages": asking(RED)})
