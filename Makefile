@@ -10,7 +10,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints
 override PROMPT := $(value PROMPT)
 export PROMPT
 
-.PHONY: run test lint chaos soak bench gpu-check gpu gpu-wheels
+.PHONY: run test test-vllm lint chaos soak bench gpu-check gpu gpu-wheels
 
 run: .venv/.worker
 	@$(BIN)/lmworker run $(ARGS) -- "$$PROMPT"
@@ -32,6 +32,10 @@ soak: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks --prompts "$(PROMPTS)" $(ARGS)
+
+# The contract suite on a real vLLM. It also records the replies that `make test` replays.
+test-vllm: .venv/.dev
+	TEST_VLLM=$$($(BIN)/python -m benchmarks.peers) $(BIN)/pytest tests/engines -k vllm --timeout 1200 $(ARGS)
 
 gpu-check: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(GPU_TESTS) -n 2 --dist worksteal $(ARGS)

@@ -9,8 +9,8 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import behaviour, report
-from benchmarks.contenders import CONTENDERS, ROOT, Plain, Vllm
+from benchmarks import behaviour, peers, report
+from benchmarks.contenders import CONTENDERS, ROOT, InFront, Plain, Vllm
 from benchmarks.loads import read_prompts
 from benchmarks.races import RACES, SMALL, race
 from lmworker import ConfigError
@@ -33,7 +33,7 @@ def parse():
         help="for vLLM and generate(); float32 is their best on a processor without bfloat16",
     )
     add("--rounds", type=int, choices=range(1, 100), metavar="N", default=3)
-    add("--peers", type=Path, default="~/.cache/lmworker-peers", help="where they are installed")
+    add("--peers", type=Path, default=peers.HOME, help="where they are installed")
     add("--out", type=Path, default=ROOT / "build/benchmark", help="a folder for the report")
     options = parser.parse_args()
     try:
@@ -53,6 +53,8 @@ def run_races(model, options, tokenizer, results):
                 kind, choices = CONTENDERS[name]
                 if kind in (Vllm, Plain):
                     choices = {"dtype": options.peer_dtype, **choices}
+                if kind is InFront:
+                    choices = {"server": contender_for("vLLM")}
                 started[name] = stack.enter_context(kind(model))
                 started[name].start(options.peers.expanduser().absolute(), **choices)
             return started[name]

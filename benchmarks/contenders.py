@@ -19,7 +19,7 @@ import psutil
 
 from benchmarks import peers
 from lmworker import AsyncClient, Client, WaitTimeout
-from lmworker.cli.children import child
+from lmworker.children import child
 from lmworker.cli.private_redis import private_redis
 
 ROOT = Path(__file__).parents[1]
@@ -137,26 +137,17 @@ class Vllm(Contender):
     """vLLM's server. The client is a bare socket, so that it takes little from the server."""
 
     def start(self, home, dtype, lookup=False):
-        folder = peers.vllm(home)
+        program, environment = peers.vllm_command(peers.vllm(home))
         with socket.create_server(("127.0.0.1", 0)) as free:
-            self._address = free.getsockname()
+            self.address = free.getsockname()
         command = [
-            *(folder / "bin/vllm", "serve", self.model, "--dtype", dtype),
-            *("--host", "127.0.0.1", "--port", str(self._address[1])),
+            *(program, "serve", self.model, "--dtype", dtype),
+            *("--host", "127.0.0.1", "--port", str(self.address[1])),
             *("--max-model-len", str(CONTEXT), "--no-enable-prefix-caching"),
         ]
         if lookup:
             guesses = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 4}
             command += ["--speculative-config", json.dumps({**guesses, "prompt_lookup_min": 2})]
-        environment = {
-            "PATH": f"{folder / 'bin'}:{os.environ['PATH']}",
-            "LD_PRELOAD": str(folder / "lib/libiomp5.so"),
-            "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
-            "VLLM_CPU_KVCACHE_SPACE": "2",
-            "VLLM_NO_USAGE_STATS": "1",
-            "VLLM_HOST_IP": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-        }
         self.launch(command, environment)
         self.await_ready(lambda: "startup complete" in Path(self._log.name).read_text())
 
@@ -165,7 +156,7 @@ class Vllm(Contender):
             fields = {"prompt": prompt, "stream": True, "ignore_eos": True, **sampling}
             body = json.dumps({"model": self.model, "return_token_ids": True, **fields})
             head = f"Content-Type: application/json\r\nContent-Length: {len(body)}"
-            reader, writer = await asyncio.open_connection(*self._address, limit=2**20)
+            reader, writer = await asyncio.open_connection(*self.address, limit=2**20)
             writer.write(f"POST /v1/completions HTTP/1.0\r\n{head}\r\n\r\n{body}".encode())
             async for line in reader:
                 if line.startswith(b"data: {"):
@@ -173,6 +164,22 @@ class Vllm(Contender):
             writer.close()
 
         return asyncio.run(closed_loop(ask, prompts, jobs))
+
+
+class InFront(Queue):
+    """The whole path, attached to the very server that it is raced against."""
+
+    def start(self, home, server):
+        self._server = server
+        with server.turn():
+            url = "http://{}:{}".format(*server.address)
+            super().start(home, engine="vllm", engine_url=url)
+            self._signal("suspend")
+
+    @contextmanager
+    def turn(self):
+        with self._server.turn(), super().turn():
+            yield
 
 
 class _Library(Contender):
@@ -216,6 +223,7 @@ CONTENDERS = {
     "lmworker+torch": (Queue, {"native_kernels": False}),
     "lmworker+int8": (Queue, {"quantization": "int8"}),
     "lmworker float32": (Queue, {"dtype": "float32"}),
+    "lmworker on vLLM": (InFront, {}),
     "bare engine": (Bare, {}),
     "vLLM": (Vllm, {}),
     "vLLM+lookup": (Vllm, {"lookup": True}),

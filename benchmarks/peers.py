@@ -1,11 +1,14 @@
 """Installs the peers, each in an environment of its own, and converts a model for llama.cpp."""
 
 import importlib.metadata
+import json
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+HOME = "~/.cache/lmworker-peers"
 LLAMACPP = "llama-cpp-python==0.3.38"
 VLLM_VERSION = "0.32.0"
 
@@ -34,6 +37,19 @@ def vllm(home):
     return _environment(home / "vllm", install)
 
 
+def vllm_command(folder):
+    """The program in that environment, and the variables that it needs on a CPU."""
+    return f"{folder}/bin/vllm", {
+        "PATH": f"{folder}/bin:{os.environ['PATH']}",
+        "LD_PRELOAD": f"{folder}/lib/libiomp5.so",
+        "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
+        "VLLM_CPU_KVCACHE_SPACE": "2",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+
+
 def _environment(folder, install):
     def pip(*arguments):
         subprocess.run([folder / "bin/pip", "install", "--quiet", *arguments], check=True)
@@ -50,17 +66,39 @@ def gguf_file(home, model):
     """A Llama model as bfloat16 GGUF. It has no tokenizer, as the benchmark passes ids."""
     path = home / f"{model.replace('/', '--')}.gguf"
     if not path.exists():
-        _write_gguf(model, path.with_suffix(".part"))
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        weights = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
+        write_gguf(weights, path.with_suffix(".part"))
         path.with_suffix(".part").rename(path)
     return path
 
 
-def _write_gguf(name: str, path: Path):
+def write_gguf(model, path: Path, tokenizer=None):
+    """A Llama model in its own dtype, with SmolLM2's kind of tokenizer or a placeholder."""
     import gguf
     import torch
-    from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    vocabulary = {
+        "tokenizer_model": "llama",
+        "token_list": [f"<{token}>" for token in range(model.config.vocab_size - 1)] + ["<0x0A>"],
+    }
+    if tokenizer:
+        merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+        ids, kinds = range(len(tokenizer)), gguf.TokenType
+        controls = set(tokenizer.added_tokens_decoder)
+        vocabulary = {
+            "tokenizer_model": "gpt2",
+            "tokenizer_pre": "smollm",
+            "token_list": tokenizer.convert_ids_to_tokens(ids),
+            "token_types": [kinds.CONTROL if n in controls else kinds.NORMAL for n in ids],
+            "token_merges": list(map(" ".join, merges)),
+            "bos_token_id": tokenizer.bos_token_id,
+            "eos_token_id": tokenizer.eos_token_id,
+            "add_bos_token": False,
+            "chat_template": tokenizer.chat_template,
+        }
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     for key, value in {
         "vocab_size": config.vocab_size,
@@ -72,8 +110,7 @@ def _write_gguf(name: str, path: Path):
         "head_count_kv": config.num_key_value_heads,
         "layer_norm_rms_eps": config.rms_norm_eps,
         "rope_freq_base": config.rope_parameters["rope_theta"],
-        "tokenizer_model": "llama",
-        "token_list": [f"<{token}>" for token in range(config.vocab_size - 1)] + ["<0x0A>"],
+        **vocabulary,
     }.items():
         getattr(writer, f"add_{key}")(value)
     # llama.cpp rotates neighbours, where transformers rotates a head's two halves.
@@ -83,7 +120,7 @@ def _write_gguf(name: str, path: Path):
         if key.endswith(("q_proj.weight", "k_proj.weight")):
             weight = weight.unflatten(0, (-1, config.head_dim))[:, neighbours].flatten(0, 1)
         key = names.get_name(key.removesuffix(".weight")) + ".weight"
-        if weight.ndim == 2:
+        if weight.ndim == 2 and weight.dtype == torch.bfloat16:
             kind = gguf.GGMLQuantizationType.BF16
             writer.add_tensor(key, weight.view(torch.uint8).numpy(), raw_dtype=kind)
         else:
@@ -91,3 +128,7 @@ def _write_gguf(name: str, path: Path):
     for part in ("header", "kv_data", "tensors"):
         getattr(writer, f"write_{part}_to_file")()
     writer.close()
+
+
+if __name__ == "__main__":
+    print(vllm(Path(HOME).expanduser()))

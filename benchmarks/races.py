@@ -41,6 +41,7 @@ RACES = {
         SMALL,
         cells(["lmworker", "lmworker float32", "vLLM", "vLLM bfloat16"], "greedy", (16,)),
     ),
+    "in-front": (SMALL, cells(["lmworker on vLLM", "vLLM"], "greedy", (1, 16))),
     "queue": (SMALL, cells(["bare engine", "lmworker"], "greedy", (1, 16))),
     "sampling": (
         SMALL,

@@ -12,7 +12,7 @@ from lmworker.errors import InvalidRequest, TooLarge
 from lmworker.tools import in_call_order
 
 PART_TYPES = ("image_url", "image")
-DEFAULT_SIZE = 768
+_DEFAULT_SIZE = 768
 _LOW_DETAIL_SIZE = 512
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.I)
 _ANY_URL = re.compile(r"\s*[a-z][a-z0-9+.-]{1,20}:", re.I)
@@ -49,7 +49,7 @@ def gather(request: Mapping[str, Any]) -> tuple[list[dict[str, Any]], list[Sourc
 
     `images` fill the parts that have no image of their own, or else open the user's last message.
     """
-    size = request.get("max_image_size", DEFAULT_SIZE)
+    size = request.get("max_image_size", _DEFAULT_SIZE)
     listed = enumerate(request.get("images", ()))
     loose = [_source(image, f"images[{at}]", size) for at, image in listed]
     if "messages" not in request:
@@ -76,6 +76,13 @@ def gather(request: Mapping[str, Any]) -> tuple[list[dict[str, Any]], list[Sourc
     contents = (message.get("content") for message in in_call_order(messages))
     parts = [part for content in contents if isinstance(content, list) for part in content]
     return messages, [part["source"] for part in parts if "source" in part]
+
+
+def for_a_chain(request: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that give a prompt of ids the same images."""
+    size, sources = request.get("max_image_size", _DEFAULT_SIZE), gather(request)[1]
+    images = [s.text if s.size == size else {"url": s.text, "detail": "low"} for s in sources]
+    return {"images": images, "max_image_size": size} if images else {}
 
 
 def with_files_read(fields: Mapping[str, Any], most_bytes: int) -> dict[str, Any]:

@@ -57,6 +57,8 @@ class Grammar(BaseModel):
 
     field: str
     source: str
+    json_schema: dict[str, Any] | None = None
+    """The same as a schema, for an outside engine, if the whole answer is that JSON."""
 
 
 class Inset(BaseModel):

@@ -96,6 +96,9 @@ class TokenizeResult(Reply):
 
     token_ids: list[int]
     token_count: int
+    images: WhereItApplies[list[Any]] = None
+    """As in `RenderResult`."""
+    max_image_size: WhereItApplies[int] = None
 
 
 class DetokenizeResult(Reply):

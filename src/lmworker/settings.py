@@ -2,12 +2,22 @@
 
 import difflib
 import os
+import re
+import shlex
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from lmworker.errors import ConfigError
 
@@ -17,7 +27,12 @@ _Count = Annotated[int, Field(ge=1, le=10**12)]
 _Seconds = Annotated[float, Field(ge=0, le=1e9)]
 _Retention = Annotated[int, Field(ge=1, le=10**9)]
 _Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._:/-]{1,200}$")]
+_Words = Annotated[
+    tuple[str, ...],
+    BeforeValidator(lambda given: shlex.split(given) if isinstance(given, str) else given),
+]
 _DTYPE_ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+_ENGINE_ALIASES = {"llama.cpp": "llamacpp", "tensorrt-llm": "tensorrt", "trtllm": "tensorrt"}
 
 
 class ClientSettings(BaseModel):
@@ -82,7 +97,7 @@ class ClientSettings(BaseModel):
         except ValidationError as error:
             fault = error.errors()[0]
             name, cause = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
-            shown = "" if name == "redis_url" else f" (got {fault['input']!r})"
+            shown = "" if not cls.model_fields[name].repr else f" (got {fault['input']!r})"
             raise ConfigError(f"{name}: {cause}{shown}") from None
 
 
@@ -90,15 +105,29 @@ class Settings(ClientSettings):
     """A worker's settings."""
 
     model: Annotated[str, Field(min_length=1)] = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    """A Hugging Face model id, or a folder."""
+    """A Hugging Face model id, a folder, or a .gguf file."""
     revision: str | None = None
     """The branch, tag or commit of a hub model."""
     device: str = "auto"
-    """auto (CUDA, then MPS, then CPU), cpu, cuda, cuda:N or mps."""
+    """auto (CUDA, then MPS, then CPU), cpu, cuda, cuda:N or mps; cuda:N,M for an outside engine."""
     dtype: Literal["auto", "float16", "bfloat16", "float32"] = "auto"
     """auto, float16 (fp16), bfloat16 (bf16) or float32 (fp32)."""
-    engine: Literal["auto", "torch"] = "auto"
-    """What runs the model: auto or torch."""
+    engine: Annotated[str, Field(min_length=1)] = "auto"
+    """What runs the model: auto, torch, vllm, llamacpp or tensorrt."""
+    engine_url: str | None = Field(default=None, repr=False)
+    """A running server of that engine's, to use in place of starting one."""
+    engine_api_key: str | None = Field(default=None, repr=False)
+    """The key that the engine's server asks for."""
+    engine_model: str | None = None
+    """The name under which the server at engine_url has the model, if that is another."""
+    engine_command: _Words = ()
+    """The engine's program, if it is not on PATH under its usual name."""
+    engine_args: _Words = Field(default=(), repr=False)
+    """More arguments for the engine's server, quoted as in a shell."""
+    engine_wait: _Seconds = 1800
+    """Seconds that the engine's server may take to become healthy."""
+    tokenizer: Annotated[str, Field(min_length=1)] | None = None
+    """A Hugging Face id or a folder with the tokenizer and chat format (the model's own)."""
     renderer: Annotated[str, Field(min_length=1)] = "auto"
     """The chat format: auto, hf, mistral, deepseek_v32, grok2, qwen_vl or none."""
     chat_template: Path | None = None
@@ -154,7 +183,7 @@ class Settings(ClientSettings):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """debug, info, warning or error."""
 
-    @field_validator("device", "dtype", "engine", "quantization", "log_level", mode="before")
+    @field_validator("device", "dtype", "quantization", "log_level", mode="before")
     @classmethod
     def _any_letter_case(cls, value: Any) -> Any:
         word = str(value).strip().lower()
@@ -163,16 +192,39 @@ class Settings(ClientSettings):
     @field_validator("device")
     @classmethod
     def _known_device(cls, value: str) -> str:
-        if value in ("auto", "cpu", "cuda", "mps") or (
-            value.startswith("cuda:") and value[5:].isdecimal()
-        ):
+        value = re.sub(r"\s*,\s*(cuda:)?", ",", value)
+        if re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+(,[0-9]+)*)?", value):
             return value
-        raise ValueError("should be auto, cpu, cuda, cuda:N or mps")
+        raise ValueError("should be auto, cpu, cuda, cuda:N, cuda:N,M or mps")
+
+    @field_validator("engine")
+    @classmethod
+    def _engine_as_typed(cls, value: str) -> str:
+        return value if ":" in value else _ENGINE_ALIASES.get(value.lower(), value.lower())
+
+    @field_validator("engine_url")
+    @classmethod
+    def _http_url(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(r"https?://[^\s/:][^\s]*", value):
+            raise ValueError("should look like http://HOST:PORT")
+        return value
+
+    @property
+    def is_gguf(self) -> bool:
+        """Whether the model is a GGUF file."""
+        return self.model.lower().endswith(".gguf")
+
+    def changed(self, *names: str) -> set[str]:
+        """Those of some settings that do not have their defaults."""
+        return {n for n in names if getattr(self, n) != type(self).model_fields[n].default}
 
     def as_environment(self) -> dict[str, str]:
         """The variables that give a child process these settings."""
         chosen = self.model_dump(exclude_unset=True, exclude_none=True)
-        return {ENV_PREFIX + name.upper(): str(value) for name, value in chosen.items()}
+        return {
+            ENV_PREFIX + name.upper(): shlex.join(value) if isinstance(value, tuple) else str(value)
+            for name, value in chosen.items()
+        }
 
 
 def read_text(path: Path) -> str:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from pydantic import TypeAdapter, ValidationError
 
 from lmworker.errors import InvalidRequest, TooLarge
-from lmworker.images import gather
+from lmworker.images import PART_TYPES, gather
 from lmworker.requests import (
     CONSTRAINTS,
     CachePrefillFields,
@@ -180,6 +180,12 @@ def _check_message(message: Mapping[str, Any], place: str) -> None:
     for index, part in enumerate(content if isinstance(content, list) else ()):
         if part["type"] == "text" and "text" not in part:
             raise InvalidRequest(f"{place}.content[{index}].text: required")
+        stray = sorted(name for name in part.keys() - {"type", part["type"]} if part[name])
+        if stray and part["type"] in ("text", *PART_TYPES):
+            kind = part["type"]
+            raise InvalidRequest(
+                f"{place}.content[{index}].{stray[0]}: not in a part of type {kind}"
+            )
     for index, call in enumerate(message.get("tool_calls") or ()):
         arguments_of(call, f"{place}.tool_calls[{index}]")
 

@@ -211,7 +211,7 @@ def test_with_no_tokenizer_ids_go_in_and_out_and_text_is_refused(tmp_path, caplo
 
 
 def test_an_unknown_name_lists_the_known_and_a_replacement_warns(monkeypatch, caplog):
-    monkeypatch.setattr(registry, "_known", functools.cache(registry._known.__wrapped__))
+    monkeypatch.setattr(registry.RENDERERS, "_known", dict(registry.RENDERERS._known))
     with pytest.raises(ConfigError, match="auto, deepseek_v32, grok2, hf, mistral, none, qwen_vl"):
         registry.find("mistrel")
     with caplog.at_level(logging.WARNING):

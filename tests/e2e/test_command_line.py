@@ -10,7 +10,7 @@ from tests.support.fleet import LMWORKER
 from tests.support.models import save_tiny, stock_greedy
 from tests.support.scripted import tokens_for
 from tests.support.servers import need
-from tests.support.waiting import until
+from tests.support.waiting import has_ended, until
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
@@ -92,19 +92,12 @@ def test_run_brings_its_own_broker_and_worker(model, tmp_path, broker):
     assert "Traceback" not in finished.stderr
 
 
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 @pytest.mark.parametrize("moment", ["loading", "streaming"])
 def test_ctrl_c_leaves_no_process_of_run_behind(model, moment):
     need("redis-server")
     flags = ["--model", model, "--max-tokens", "90000", "--ignore-eos"]
     with subprocess.Popen([*LMWORKER, "run", "a", *flags], **PIPES) as process:
-        until(lambda: len(psutil.Process(process.pid).children()) == 2)
+        until(lambda: len(psutil.Process(process.pid).children()) == 4)  # each has a watcher
         if moment == "streaming":
             process.stdout.read(1)
         children = psutil.Process(process.pid).children(recursive=True)

@@ -68,6 +68,9 @@ def test_an_answer_is_transformers_own_alone_and_beside_text(seeing, name, setti
         assert other != expected
         resumed = served.start(expected[:5], messages=asking(*parts), cache_salt="new", **EXACTLY)
         assert served.finish(resumed) == [expected]
+        inset, plan = resumed.plan.pictures[0], resumed.plan
+        inner = plan.prompt_ids[inset.end - 2]
+        assert (inner in plan.sampling.logit_bias) == (name not in BATCHED)
 
 
 def test_smolvlm_names_two_colours_as_transformers_does_and_a_small_picture_stays_small():
@@ -97,8 +100,10 @@ def test_every_way_to_give_a_picture_makes_one_prompt(served):
         assert (found.prompt_ids, found.pictures) == (expected.prompt_ids, expected.pictures)
     low = {"messages": asking(text), "images": [{"url": image, "detail": "low"}]}
     for request in ({"messages": asking(RED, text), "max_image_size": 50}, low):
-        chained = read_order([runtime.render(request).model_dump()], {}, Settings())
-        assert runtime.plan(*chained).marked_ids() == runtime.plan(request).marked_ids()
+        for parent in (runtime.render, runtime.tokenize):
+            result = parent({**request, "add_generation_prompt": True}).model_dump()
+            chained = runtime.plan(*read_order([result], {}, Settings()))
+            assert chained.marked_ids() == runtime.plan(request).marked_ids()
     bare = runtime.plan({"prompt": "<start>Which?", "images": [image]})
     assert bare.pictures[0].start == 1
 
@@ -118,7 +123,9 @@ def test_a_placeholder_needs_a_picture_and_a_typed_one_is_text(served):
         {"prompt": "<image><image>", "images": [encoded(RED)]},
         {"prompt": "<image>", "images": [encoded(RED)] * 2},
     ):
-        with pytest.raises(InvalidRequest, match="prompt: should have one <image> for each"):
+        with pytest.raises(
+            InvalidRequest, match=r"prompt: (should have one|has the placeholder) <image>"
+        ):
             served.runtime.plan(request)
     typed, plain = (served.runtime.plan({"messages": asking(RED, t)}) for t in ("<image>", "x"))
     assert typed.prompt_ids.count(258) == plain.prompt_ids.count(258)

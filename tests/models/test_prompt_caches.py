@@ -115,7 +115,7 @@ def test_a_damaged_file_costs_only_time(serve, tmp_path):
             assert used(served, cache="a") == 0
         save_file(tensors, path, {**metadata, "version": "2"})
         assert used(served, cache="a") == 0
-        tensors["kv"][280, 5] += 1
+        tensors["kv.1"][24, 5] += 1
         save_file(tensors, path, metadata)
         assert used(served, cache="a") == 256
         for seed in range(20):

@@ -144,7 +144,7 @@ class Served:
 
     def __exit__(self, *_):
         self.engine.stop()
-        self._thread.join()
+        self._thread.join(30)
 
     def _run(self):
         try:

@@ -3,6 +3,8 @@
 import socket
 import time
 
+import psutil
+
 
 def until(condition, seconds=30, what=None):
     """The condition's first true value."""
@@ -17,3 +19,10 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -2,6 +2,7 @@
 
 import base64
 import socket
+import struct
 
 import numpy as np
 import pytest
@@ -28,6 +29,13 @@ def turned():
     return encoded(PLAIN.rotate(90, expand=True), "JPEG", exif=exif, quality=95)
 
 
+def turned_by_a_careless_camera():
+    """Its horizontal resolution is text, where a fraction belongs."""
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + tags + bytes(4)
+    return encoded(PLAIN.rotate(90, expand=True), "JPEG", exif=exif, quality=95)
+
+
 def cut_out():
     clear = np.array(PLAIN.convert("RGBA"))
     clear[(clear == 255).all(2)] = 0  # black, and clear
@@ -41,6 +49,8 @@ FORMS = {
     "webp": lambda: encoded(PLAIN, "WEBP", lossless=True),
     "gif": lambda: encoded(PLAIN, "GIF", save_all=True, append_images=[drawn("blue")]),
     "turned": turned,
+    "careless": turned_by_a_careless_camera,
+    "unreadable exif": lambda: encoded(PLAIN, exif=b"Exif\0\0nonsense"),
     "clear png": lambda: encoded(cut_out()),
     "clear webp": lambda: encoded(cut_out(), "WEBP", lossless=True),
     "clear palette": lambda: encoded(cut_out().convert("P")),
@@ -63,6 +73,7 @@ def test_sixteen_bits_of_grey_are_scaled_and_not_clipped():
 def test_a_picture_is_scaled_down_and_never_up():
     assert [pixels(encoded(PLAIN), size).shape for size in (48, 768)] == [(32, 48, 3), (64, 96, 3)]
     assert pixels(encoded(Image.new("RGB", (5000, 1))), 10).shape == (1, 10, 3)
+    assert pixels(encoded(Image.new("RGB", (5000, 1)))).shape == (48, 768, 3)
 
 
 @pytest.mark.parametrize(
@@ -81,10 +92,14 @@ def test_another_file_is_refused_by_name(content, cause):
         pixels(base64.b64encode(content).decode())
 
 
-def test_too_many_pixels_are_refused_from_the_header_alone():
-    header = saved(Image.new("1", (2000, 1000)))[:60]
-    with pytest.raises(TooLarge, match=r"2000 by 1000 .* \(max_image_pixels\)"):
-        pixels(base64.b64encode(header).decode())
+@pytest.mark.parametrize("kind", ["GIF", "PNG", "JPEG"])
+def test_too_many_pixels_are_refused_before_any_is_made(monkeypatch, kind):
+    frames = [Image.new("RGB", (3000, 1000), shade) for shade in ("red", "blue")]
+    moving = {"save_all": True, "append_images": frames[1:], "disposal": 1 + (kind == "GIF")}
+    text = encoded(frames[0], kind, **({} if kind == "JPEG" else moving))
+    monkeypatch.setattr(Image.core, "fill", None)
+    with pytest.raises(TooLarge, match=r"more than 1000000 pixels \(max_image_pixels\)"):
+        pixels(text)
 
 
 def test_no_url_is_fetched_and_no_string_is_opened(tmp_path):
@@ -135,3 +150,9 @@ def test_pictures_in_tool_results_follow_the_order_of_the_calls():
     ]
     _, sources = gather({"messages": [{"role": "assistant", "tool_calls": calls}, *results]})
     assert [source.text for source in sources] == ["a", "b"]
+
+
+def test_a_part_has_only_the_field_of_its_type():
+    messages = [{"role": "user", "content": [{"type": "image", "image": "AAAA", "text": "Which?"}]}]
+    with pytest.raises(InvalidRequest, match=r"content\[0\].text: not in a part of type image"):
+        validate(GenerateFields, {"messages": messages}, Settings())

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from lmworker.cli.children import child
+from lmworker.children import child
 from lmworker.errors import ConfigError, Unavailable
 
 _START_SECONDS = 20

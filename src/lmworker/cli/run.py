@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from lmworker.cli.children import child
+from lmworker.children import child
 from lmworker.cli.flags import settings_flags, take_settings
 from lmworker.cli.private_redis import private_redis
 from lmworker.cli.prompts import generate_flags, print_answer, read_request

@@ -24,7 +24,9 @@ def call(
 ) -> Op[Any]:
     """Run a task on its lane. Nothing of it stays in Redis afterwards."""
     lane, task_id = Queue(settings.queue).lane_for(task).name, uuid.uuid4().hex
-    deadline = Deadline(timeout, f"a worker on the queue {settings.queue}; is one running?")
+    deadline = Deadline(
+        timeout, f"a worker on the queue {settings.queue}; is one running and free?"
+    )
     patience = timedelta(seconds=1e9 if timeout is None else min(timeout, 1e9))
     expires = datetime.now(UTC) + patience + _CLOCK_SLACK
     headers = {message.REPLY: True, "ignore_result": True, "expires": expires.isoformat()}

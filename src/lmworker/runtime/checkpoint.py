@@ -25,6 +25,11 @@ from lmworker.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
+_FROM_GENERATION_CONFIG = (
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("repetition_penalty", "no_repeat_ngram_size"),
+)
+
 
 class Checkpoint:
     """Every failure is a `ConfigError` that names the setting."""
@@ -34,10 +39,11 @@ class Checkpoint:
         self._options = {"revision": revision, "trust_remote_code": trusted}
         with self.explaining():
             self._source, self.folder = self._locate()
+        self.is_on_hub = not Path(self._source).is_dir()
 
     def file(self, name: str) -> Path | None:
         """Where a file lies, if the model has it."""
-        if Path(self._source).is_dir():
+        if not self.is_on_hub:
             return path if (path := self.folder / name).is_file() else None
         with self.explaining(), suppress(hub.EntryNotFoundError):
             return Path(hf_hub_download(self._name, name, revision=self._revision))
@@ -133,3 +139,18 @@ def _without_video(kind: Any) -> Any:
             return [name for name in kind.get_attributes() if name != "video_processor"]
 
     return Stills
+
+
+def end_ids(generation_config: Any) -> frozenset[int]:
+    """The tokens that end an answer, by a model's own config."""
+    configured = generation_config.eos_token_id
+    listed = configured if isinstance(configured, list) else [configured]
+    return frozenset(token for token in listed if token is not None)
+
+
+def sampling_defaults(generation_config: Any) -> dict[str, Any]:
+    """The sampling fields that a model's own config sets."""
+    values = {name: getattr(generation_config, name, None) for name in _FROM_GENERATION_CONFIG}
+    if generation_config.do_sample is False:
+        values["temperature"] = 0.0
+    return {name: value for name, value in values.items() if value is not None}

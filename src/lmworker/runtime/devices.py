@@ -1,5 +1,6 @@
 """Where a model runs, in which dtype, and how much memory is left there."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,10 @@ import psutil
 import torch
 from numpy.typing import NDArray
 
+from lmworker import gpus
 from lmworker.errors import ConfigError
+
+log = logging.getLogger(__name__)
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -21,6 +25,12 @@ def choose_device(name: str) -> torch.device:
     if name == "auto":
         has_mps = torch.backends.mps.is_available()
         name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+        if name == "cpu" and (fault := unusable_gpu()):
+            log.warning("RUNNING ON THE CPU, though %s. Or set --device cpu to mean it", fault)
+    if "," in name:
+        raise ConfigError(
+            "device: the torch engine takes one GPU; vllm, llamacpp and tensorrt more"
+        )
     device = torch.device(name)
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise ConfigError("device: MPS is not available on this machine")
@@ -28,12 +38,26 @@ def choose_device(name: str) -> torch.device:
         return device
     if not torch.cuda.is_available():
         cause = "no GPU is visible" if torch.version.cuda else f"torch {torch.__version__} lacks it"
-        raise ConfigError(f"device: CUDA is not available ({cause}); use --device cpu or auto")
+        advice = unusable_gpu() or "use --device cpu or auto"
+        raise ConfigError(f"device: CUDA is not available ({cause}); {advice}")
     index, count = device.index or 0, torch.cuda.device_count()
     if index >= count:
         raise ConfigError(f"device: there is no cuda:{index}, as CUDA shows {count} GPU(s)")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def unusable_gpu() -> str | None:
+    """Why torch cannot use a GPU that this host has, and the fix. None if there is no such GPU."""
+    if torch.cuda.is_available() or not (sign := gpus.signs()):
+        return None
+    if not torch.version.cuda:
+        fix = "is built without CUDA: pip install --force-reinstall torch, from PyPI"
+    elif gpus.listed():
+        fix = f"needs a driver for CUDA {torch.version.cuda}: update it, or take an older torch"
+    else:
+        fix = "finds no driver: mend nvidia-smi, or start the container with --gpus all"
+    return f"this host has a GPU ({sign}), but torch {torch.__version__} {fix}"
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:

@@ -20,6 +20,9 @@ class ModelFacts:
     end_ids: frozenset[int]
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     renderer: str = "hf"
+    engine: str = "torch"
+    lacks: frozenset[str] = frozenset()
+    """The fields of `generate` that the engine cannot honour."""
 
     def check_ids(self, name: str, token_ids: Iterable[int]) -> None:
         """Raise if a field has an id that the model lacks."""

@@ -17,13 +17,13 @@ def fingerprint(folder: Path, vocabulary: Mapping[str, int]) -> str:
     parts = {
         "config": {name: value for name, value in config.items() if name not in _INCIDENTAL},
         "vocabulary": vocabulary,
-        "weights": [_sha256(path) for path in weights],
+        "weights": [sha256(path) for path in weights],
     }
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _sha256(path: Path) -> str:
-    # The hub's cache links each large file to a blob that is named for its SHA-256.
+def sha256(path: Path) -> str:
+    """A file's hash. The hub's cache links each large file to a blob that is named for it."""
     blob = path.readlink() if path.is_symlink() else path
     if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
         return blob.name

@@ -2,35 +2,32 @@
 
 import gc
 import logging
-from pathlib import Path
-from typing import Any
 
 import torch
 
 from lmworker.errors import ConfigError
 from lmworker.runtime.caches.folder import PromptCaches
-from lmworker.runtime.checkpoint import Checkpoint
+from lmworker.runtime.checkpoint import Checkpoint, end_ids, sampling_defaults
 from lmworker.runtime.devices import choose_device, choose_dtype
+from lmworker.runtime.engines import registry
 from lmworker.runtime.engines.base import Engine
 from lmworker.runtime.engines.batched.engine import BatchedEngine
 from lmworker.runtime.engines.choice import build_engine
 from lmworker.runtime.engines.int8 import quantize
+from lmworker.runtime.engines.remote import loading as remote
 from lmworker.runtime.facts import ModelFacts
 from lmworker.runtime.fingerprint import fingerprint
-from lmworker.runtime.renderers import auto, registry
 from lmworker.runtime.renderers.base import Renderer
+from lmworker.runtime.renderers.loading import load_renderer
 from lmworker.runtime.renderers.none import NoRenderer
 from lmworker.runtime.runtime import Runtime
 from lmworker.runtime.vision.placement import slot_of
 from lmworker.runtime.vision.sight import Sight
-from lmworker.settings import Settings, read_text
+from lmworker.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_FROM_GENERATION_CONFIG = (
-    *("temperature", "top_p", "top_k", "min_p"),
-    *("repetition_penalty", "no_repeat_ngram_size"),
-)
+_OF_OUTSIDE_ENGINES = [name for name in Settings.model_fields if name.startswith("engine_")]
 _SAMPLE_TEXT = (
     "The ferry left at six, and by noon the island was in sight. We counted four boats, "
     "two gulls and one lighthouse before the rain came in from the west."
@@ -39,6 +36,12 @@ _SAMPLE_TEXT = (
 
 def load(settings: Settings) -> Runtime:
     """Load the model, or raise a `ConfigError` that says what to change."""
+    if (name := registry.choose(settings)) != "torch":
+        return remote.load(settings, name)
+    if unread := sorted(settings.changed(*_OF_OUTSIDE_ENGINES)):
+        raise ConfigError(f"{unread[0]}: applies to an outside engine, and this one is torch")
+    if settings.is_gguf:
+        raise ConfigError("model: a .gguf file needs the engine llamacpp")
     runtime = _load(settings)
     gc.collect()  # a runner may have copied the weights, and modules refer to each other
     return runtime
@@ -51,14 +54,14 @@ def _load(settings: Settings) -> Runtime:
         raise ConfigError("drafter: has no use while speculation is off")
     if settings.threads:
         torch.set_num_threads(settings.threads)
-    template = _read_template(settings.chat_template) if settings.chat_template else None
     files = Checkpoint("model", settings.model, settings.revision, settings.trust_remote_code)
-    renderer_name, renderer = _renderer(files, settings.renderer, template)
+    renderer_name, renderer = load_renderer(files, settings)
     sight = _sight(files, renderer, settings)
     model, draft_model = files.model(dtype, device, with_vision=sight is not None), None
     if settings.drafter:
         drafts = Checkpoint("drafter", settings.drafter, None, settings.trust_remote_code)
-        _check_vocabularies(renderer, _renderer(drafts, renderer_name, template)[1], settings)
+        alike = settings.model_copy(update={"renderer": renderer_name, "tokenizer": None})
+        _check_vocabularies(renderer, load_renderer(drafts, alike)[1], settings)
         draft_model = drafts.model(dtype, device)
     weights = fingerprint(files.folder, renderer.vocabulary())
     if settings.quantization == "int8":
@@ -73,8 +76,8 @@ def _load(settings: Settings) -> Runtime:
         device=str(device),
         dtype=str(dtype).removeprefix("torch."),
         vocab_size=vocab_size,
-        end_ids=_end_ids(model.generation_config.eos_token_id),
-        sampling_defaults=_sampling_defaults(model.generation_config),
+        end_ids=end_ids(model.generation_config),
+        sampling_defaults=sampling_defaults(model.generation_config),
         renderer=renderer_name,
     )
     is_mute = isinstance(renderer, NoRenderer)
@@ -106,32 +109,8 @@ def _caches(facts: ModelFacts, engine: Engine, settings: Settings) -> PromptCach
     return PromptCaches(settings, "/".join(identity), engine.runner.bytes_per_token)
 
 
-def _read_template(path: Path) -> str:
-    """Blank lines that an editor leaves after the last tag would end every prompt."""
-    text = read_text(path)
-    return text.rstrip() if text.rstrip().endswith("%}") else text
-
-
-def _renderer(files: Checkpoint, name: str, template: str | None) -> tuple[str, Renderer]:
-    with files.explaining():
-        name = auto.choose(files, template is not None) if name == "auto" else name
-        return name, registry.find(name).load(files, template)
-
-
 def _check_vocabularies(target: Renderer, drafter: Renderer, settings: Settings) -> None:
     """Models of one family can differ in a few added tokens, which costs only a few guesses."""
     own, other = target.vocabulary(), drafter.vocabulary()
     if len(own.items() & other.items()) < 0.99 * len(own):
         raise ConfigError(f"drafter: {settings.drafter} has another tokenizer than the model")
-
-
-def _end_ids(configured: int | list[int] | None) -> frozenset[int]:
-    listed = configured if isinstance(configured, list) else [configured]
-    return frozenset(token for token in listed if token is not None)
-
-
-def _sampling_defaults(config: Any) -> dict[str, Any]:
-    values = {name: getattr(config, name, None) for name in _FROM_GENERATION_CONFIG}
-    if config.do_sample is False:
-        values["temperature"] = 0.0
-    return {name: value for name, value in values.items() if value is not None}

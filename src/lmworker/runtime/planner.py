@@ -11,12 +11,13 @@ from lmworker.requests import CONSTRAINTS, GenerateFields, RenderFields
 from lmworker.runtime.chat.expectation import Expectations
 from lmworker.runtime.chat.prompter import Prompter
 from lmworker.runtime.constraints import grammar
+from lmworker.runtime.constraints.schemas import closed
 from lmworker.runtime.facts import ModelFacts
 from lmworker.runtime.renderers.base import Renderer
 from lmworker.tools import Tool, chosen
 
 _DEFAULT_MAX_TOKENS = 256
-_BAN = -1e4
+BAN = -1e4
 _AT_ODDS_WITH_A_GRAMMAR = ("ignore_eos", "stop_token_ids", "no_repeat_ngram_size")
 
 
@@ -60,7 +61,7 @@ class Planner(NamedTuple):
             given["no_repeat_ngram_size"] = 0
         opener = self.expectations.call_opener()
         if tools and request.get("tool_choice") == "none" and opener is not None:
-            given["logit_bias"] = {opener: _BAN, **request.get("logit_bias", {})}
+            given["logit_bias"] = {opener: BAN, **request.get("logit_bias", {})}
         end_ids = () if request.get("ignore_eos") else self.model.end_ids
         stop = request.get("stop", [])
         return Plan(
@@ -106,6 +107,8 @@ class Planner(NamedTuple):
                 raise InvalidRequest(f"{name}: would break what {field} promises; leave it out")
         many = mode != "named" and self.expectations.many_calls
         rules = grammar.build(field, request, reply or ReplyShape(), tools, must_call, many)
+        if field == "json_schema" and not (reply or primed or self.model.engine == "torch"):
+            rules = rules.model_copy(update={"json_schema": closed(request["json_schema"])})
         asked = json.dumps([request.get(field), tools], ensure_ascii=False).replace("\\", "")
         return reply, grammar.unforced(rules) if self.renderer.spells_a_control(asked) else rules
 

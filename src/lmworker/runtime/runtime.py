@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, cast
 
 from lmworker.errors import Unsupported
-from lmworker.images import DEFAULT_SIZE, PART_TYPES, gather
+from lmworker.images import PART_TYPES, for_a_chain, gather
 from lmworker.plan import Inset, Plan
 from lmworker.requests import (
     CONSTRAINTS,
@@ -33,7 +33,7 @@ from lmworker.runtime.constraints.matcher import Matcher
 from lmworker.runtime.engines.base import Engine
 from lmworker.runtime.facts import ModelFacts
 from lmworker.runtime.generation import Generation
-from lmworker.runtime.planner import Planner, Rendered
+from lmworker.runtime.planner import BAN, Planner, Rendered
 from lmworker.runtime.renderers.base import Renderer
 from lmworker.runtime.renderers.none import NoRenderer, refusal
 
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 
     from lmworker.runtime.caches.folder import PromptCaches
     from lmworker.runtime.vision.pictures import Picture
-    from lmworker.runtime.vision.sight import Sight
+    from lmworker.runtime.vision.placeholders import Placeholders
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Runtime:
         model: ModelFacts,
         renderer: Renderer,
         engine: Engine,
-        sight: "Sight | None" = None,
+        sight: "Placeholders | None" = None,
         caches: "PromptCaches | None" = None,
     ) -> None:
         self._sight, self._caches = sight, caches
@@ -72,7 +72,7 @@ class Runtime:
         self.renderer, self.engine = renderer, engine
         parts = renderer, self._prompter, self._expectations
         self._planner = Planner(model, engine.context_length, *parts)
-        self._refused: dict[str, str] = {}
+        self._refused = dict.fromkeys(model.lacks, f"the engine {model.engine} lacks it")
         if sight is None:
             self._refused |= dict.fromkeys(
                 ("images", "max_image_size"), "this worker reads no images"
@@ -106,6 +106,10 @@ class Runtime:
             raise refusal("prompt")
         if pictures and "messages" in request:
             request = cast(GenerateFields, {**request, "messages": gather(request)[0]})
+        if pictures and self._sight and not self.engine.features.get("batching"):
+            # After a takeover, generate() would take one in the answer for a part of a picture.
+            bans: dict[Any, float] = dict.fromkeys(self._sight.reserved, BAN)
+            request = {**request, "logit_bias": {**request.get("logit_bias", {}), **bans}}
         return self._planner.plan(request, parent, functools.partial(self._place, pictures))
 
     def generation(self, plan: Plan, pictures: Sequence["Picture"] = ()) -> Generation:
@@ -150,12 +154,11 @@ class Runtime:
         self._check(request)
         if not (self._sight and (pictures := self.pictures(request))):
             return self._prompter.render(request)
-        messages, sources = gather(request)
-        shown = self._prompter.render(cast(RenderFields, {**request, "messages": messages}))
-        size = request.get("max_image_size", DEFAULT_SIZE)
-        images = [s.text if s.size == size else {"url": s.text, "detail": "low"} for s in sources]
+        shown = self._prompter.render(
+            cast(RenderFields, {**request, "messages": gather(request)[0]})
+        )
         ids, _ = self._place(pictures, "messages", shown.token_ids)
-        return shown.model_copy(update={"token_ids": ids, "images": images, "max_image_size": size})
+        return shown.model_copy(update={"token_ids": ids, **for_a_chain(request)})
 
     def tokenize(self, request: TokenizeFields) -> TokenizeResult:
         """The ids of a text or a conversation."""
@@ -167,7 +170,9 @@ class Runtime:
         else:
             fields = {"add_generation_prompt": bool(request.get("primer")), **request}
             ids = self.render(cast(RenderFields, fields)).token_ids
-        return TokenizeResult(token_ids=ids, token_count=len(ids))
+        return TokenizeResult(
+            token_ids=ids, token_count=len(ids), **(for_a_chain(request) if self._sight else {})
+        )
 
     def detokenize(self, request: DetokenizeFields) -> DetokenizeResult:
         """The text of some ids."""
@@ -194,7 +199,7 @@ class Runtime:
         return Capabilities(
             model=self.model.name,
             model_kind="vlm" if self.renderer.places_images else "lm",
-            engine="torch",
+            engine=self.model.engine,
             renderer=self.model.renderer,
             device=self.model.device,
             dtype=self.model.dtype,

@@ -50,7 +50,7 @@ class Attempt:
         self._prepared = self._leaving = False
         self._events: list[str] = []
         self._fields: dict[str, Argument] = {}
-        self._last_write = False
+        self._last_write = self._is_first_to_answer = False
         self._full_since: int | None = None
         self._lock = threading.RLock()
 
@@ -157,6 +157,9 @@ class Attempt:
         news = self._generation.take()
         if news.token_ids and not self.answer.token_ids:
             self._note("first_token", self._now())
+            self._is_first_to_answer = True
+        # An outside engine may tell this only as the answer ends.
+        if self._is_first_to_answer and self._generation.cached_tokens != self.record.cached_tokens:
             self._note("cached_tokens", self._generation.cached_tokens)
         if news:
             # If Redis loses a tail, what replaces it must not pass for what a reader has seen.

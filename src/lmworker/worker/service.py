@@ -14,6 +14,7 @@ from lmworker.errors import ConfigError
 from lmworker.journal.jobs import Jobs
 from lmworker.journal.link import Link
 from lmworker.journal.steps import ping
+from lmworker.runtime.engines.remote.base import EngineLost
 from lmworker.runtime.runtime import Runtime
 from lmworker.settings import Settings
 from lmworker.tasks.generate import GenerateTask
@@ -35,9 +36,10 @@ def load_model(settings: Settings) -> Runtime:
     """The real load. torch is imported only now, and only in a worker."""
     try:
         from lmworker.runtime.loading import load
+
+        runtime = load(settings)
     except ModuleNotFoundError as error:
         raise ConfigError(f"a worker needs {error.name}: pip install 'lmworker[worker]'") from None
-    runtime = load(settings)
     gc.freeze()  # or each full collection would walk torch and transformers, and stall every job
     return runtime
 
@@ -95,7 +97,7 @@ class Service:
         self.runtime.engine.stop()
         if not all(lane.wait_until_empty(_HAND_OVER_SECONDS) for lane in self.lanes):
             log.warning("Could not hand every job over; they move on when their leases lapse")
-        self._engine.join(1)
+        self._engine.join(1 if self.exit_code else _HAND_OVER_SECONDS)
         return not self._engine.is_alive()
 
     def _load_and_run(self, name: str, loaded: Future[None]) -> None:
@@ -143,6 +145,9 @@ class Service:
         def guarded() -> None:
             try:
                 work(*args)
+            except EngineLost as lost:
+                log.critical("The worker hands its jobs back and stops, as %s", lost)
+                self._fail()
             except Exception:
                 log.critical("The %s thread has failed, so the worker stops", name, exc_info=True)
                 self._fail()

@@ -1,7 +1,7 @@
 """One cache's file: safetensors, with `format`, `version` and `name` as metadata.
 
 ids   int64 [tokens]        the prefix, with a picture's positions marked by its digest
-kv    [tokens, row]         each layer's keys and then its values, head by head
+kv.N  [tokens, row]         block N: each layer's keys and then its values, head by head
 sums  int64 [blocks]        a CRC-32 of the model's identity, a block's ids and its rows
 """
 
@@ -24,7 +24,9 @@ def write(path: Path, identity: str, name: str, ids: list[int], rows: torch.Tens
     blocks = zip(marks.split(BLOCK), rows.split(BLOCK), strict=True)
     sums = torch.tensor([_sum(identity, at, *block) for at, block in enumerate(blocks)])
     metadata = {"format": FORMAT, "version": str(VERSION), "name": name}
-    save_file({"ids": marks, "kv": rows, "sums": sums}, path, metadata)
+    # A tensor for each block, because safetensors reads a whole one to give a slice of it.
+    kv = {f"kv.{at}": block for at, block in enumerate(rows.split(BLOCK))}
+    save_file({"ids": marks, "sums": sums, **kv}, path, metadata)
 
 
 class Saved:
@@ -46,7 +48,7 @@ class Saved:
         """The rows from a position to the end of its block. Raises if they are damaged."""
         block, first = start // BLOCK, start // BLOCK * BLOCK
         ids = self._ids[first : first + BLOCK]
-        rows: torch.Tensor = self._file.get_slice("kv")[first : first + len(ids)]
+        rows: torch.Tensor = self._file.get_tensor(f"kv.{block}")
         if _sum(self._identity, block, ids, rows) != self._sums[block]:
             raise ValueError(f"its checksum fails at token {first}")
         return rows[start - first : self.tokens - first]

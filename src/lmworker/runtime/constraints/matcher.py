@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 
 from lmworker.errors import Error, InvalidRequest, Unsupported
@@ -37,6 +38,18 @@ class Matcher:
         if not self._matcher.consume_token(token):
             raise self._fault()
         return self._matcher.is_stopped()
+
+    def allows(self, token: int) -> bool:
+        """Whether a token may come next."""
+        if token in self._ends:
+            return self._matcher.is_accepting()
+        return self._matcher.validate_tokens([token]) == 1
+
+    def allowed(self) -> list[int]:
+        """Every token that may come next."""
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        tokens: list[int] = np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
+        return tokens
 
     def guesses(self, others: list[int]) -> list[int]:
         """The tokens that the grammar forces next, or else as many of `others` as it allows."""

@@ -19,9 +19,12 @@ def prepared(schema: Schema, field: str) -> Schema:
     """A schema for one line of JSON that has only the properties it names, unless it says more."""
     if "x-guidance" in schema:
         raise Unsupported(f"{field}: the keyword x-guidance is not supported")
-    if not any(map(_combines, _nodes(schema))):
-        schema = _closed(schema)
-    return {**schema, "x-guidance": _LAYOUT}
+    return {**closed(schema), "x-guidance": _LAYOUT}
+
+
+def closed(schema: Schema) -> Schema:
+    """The same without the layout, for any library."""
+    return schema if any(map(_combines, _nodes(schema))) else _closed(schema)
 
 
 def parameters_of(tool: Tool) -> Schema:

@@ -35,7 +35,7 @@ class Limits(NamedTuple):
     @classmethod
     def of(cls, model: Any, settings: Settings) -> Self:
         """Raises if the settings ask for more than the model has."""
-        on_cpu, own = model.device.type == "cpu", _stated_context(model)
+        on_cpu, own = model.device.type == "cpu", stated_context(model.config)
         if own and settings.max_context and settings.max_context > own:
             raise ConfigError(f"max_context: {settings.max_context} is past the model's own {own}")
         if settings.kv_cache_tokens and settings.kv_cache_share:
@@ -51,7 +51,7 @@ class Limits(NamedTuple):
 
 def own_context(model: Any) -> int:
     """The longest sequence that a model takes."""
-    return _stated_context(model) or _UNSTATED_CONTEXT
+    return stated_context(model.config) or _UNSTATED_CONTEXT
 
 
 @torch.inference_mode()
@@ -101,8 +101,9 @@ def pool_size(
     return pages, pages * PAGE
 
 
-def _stated_context(model: Any) -> int | None:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+def stated_context(config: Any) -> int | None:
+    """The longest sequence that a model's config allows, if it says."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
 def _span(tokens: int, outputs: int, start: int = 0) -> Span:

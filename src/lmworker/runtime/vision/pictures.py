@@ -2,7 +2,11 @@
 
 import hashlib
 import io
+import math
+import struct
 import threading
+import warnings
+from contextlib import suppress
 from typing import NamedTuple
 
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -14,7 +18,10 @@ from lmworker.images import Source
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _AT_ONCE = threading.Semaphore(2)
 """A picture at full size can take hundreds of megabytes, and every job has a thread."""
-Image.MAX_IMAGE_PIXELS = None  # `decode` has a limit of its own, with a setting
+_MOST_ELONGATED = 16
+"""Some processors enlarge a picture until its short side is theirs, however long the other is."""
+_ORIENTATION = 0x0112
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `decode` refuses such a picture
 
 
 class Picture(NamedTuple):
@@ -30,14 +37,19 @@ class Picture(NamedTuple):
 def decode(source: Source, longest: int, most_pixels: int) -> Picture:
     """The picture in a source, scaled down to its size and to the model's `longest` side."""
     content, size = source.read(), min(source.size, longest)
+    too_large = TooLarge(f"{source.place}: more than {most_pixels} pixels (max_image_pixels)")
+    # Pillow fills an animation's first frame as it opens the file. It checks a GIF's size first.
+    Image.MAX_IMAGE_PIXELS = most_pixels
+    is_png = content[12:16] == b"IHDR" and len(content) >= 24
+    if is_png and math.prod(struct.unpack_from(">II", content, 16)) > most_pixels:
+        raise too_large
     try:
         with _AT_ONCE, Image.open(io.BytesIO(content), formats=_FORMATS) as image:
             if image.width * image.height > most_pixels:
-                raise TooLarge(
-                    f"{source.place}: {image.width} by {image.height} is more than "
-                    f"{most_pixels} pixels (max_image_pixels)"
-                )
+                raise too_large
             pixels = _scaled(image, size)
+    except Image.DecompressionBombError:
+        raise too_large from None
     except Error:
         raise
     except UnidentifiedImageError:
@@ -50,7 +62,10 @@ def decode(source: Source, longest: int, most_pixels: int) -> Picture:
 
 def _scaled(image: Image.Image, size: int) -> Image.Image:
     image.draft(None, (2 * size, 2 * size))  # a JPEG can be read at a fraction of its size
-    ImageOps.exif_transpose(image, in_place=True)
+    image.load()
+    turn = Image.Exif()  # Pillow would write the other tags again, and cameras get those wrong
+    with suppress(Exception):
+        turn[_ORIENTATION] = int(image.getexif()[_ORIENTATION])
     if image.mode.startswith("I"):  # 16 bits of grey, which a plain conversion would clip
         image = image.convert("I").point(lambda value: value / 257)
     if image.has_transparency_data:
@@ -59,7 +74,12 @@ def _scaled(image: Image.Image, size: int) -> Image.Image:
         image = page
     image = image.convert("RGB")
     image.thumbnail((size, size), Image.Resampling.LANCZOS)
-    return image
+    image.info = {"exif": turn.tobytes()}
+    image = ImageOps.exif_transpose(image.copy())
+    image.info, least = {}, max(image.size) // _MOST_ELONGATED
+    if min(image.size) >= least:
+        return image
+    return ImageOps.pad(image, (max(image.width, least), max(image.height, least)), color="white")
 
 
 def _what_it_is(content: bytes) -> str:

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import math
-import sys
 import threading
 from collections import Counter
 from collections.abc import Sequence
@@ -12,42 +11,37 @@ from typing import Any
 from PIL import Image
 
 from lmworker.errors import InvalidRequest, TooLarge
-from lmworker.images import Source
-from lmworker.plan import Inset
 from lmworker.runtime.renderers.base import Renderer
-from lmworker.runtime.vision.pictures import Picture, decode
-from lmworker.runtime.vision.placement import Placement
+from lmworker.runtime.vision.pictures import Picture
+from lmworker.runtime.vision.placeholders import Placeholders
 from lmworker.settings import Settings
 
 _SAMPLE_SIZE = 64
 
 
-class Sight:
-    """Any thread may call it."""
+class Sight(Placeholders):
+    """Here a picture's run has a position for each of its embeddings."""
 
     def __init__(self, processor: Any, renderer: Renderer, settings: Settings) -> None:
         """Raises if the processor cannot make a run of a small picture."""
-        self._processor, self._settings = processor, settings
-        self._placement, self._lock = Placement(renderer), threading.Lock()
+        super().__init__(renderer, settings)
+        self._processor, self._lock = processor, threading.Lock()
         self._marker = renderer.decode(self._placement.marker)
         self._scaler = scaler = processor.image_processor
         # These cut a picture into tiles, after they have enlarged it to their own `size`.
         self._enlarges = hasattr(scaler, "max_image_size")
-        self._longest = scaler.size["longest_edge"] if self._enlarges else sys.maxsize
+        if self._enlarges:
+            self._longest = scaler.size["longest_edge"]
         self._run_of = functools.lru_cache(1024)(self._run_for)
         image = Image.radial_gradient("L").convert("RGB").resize((_SAMPLE_SIZE, _SAMPLE_SIZE))
         self.sample = Picture("sample", "", image, _SAMPLE_SIZE)
         common = Counter(self.run(self.sample)).most_common(1)[0][0]
-        self._reserved = frozenset([common, *self._placement.marker])
+        self.reserved |= {common}
 
     @property
     def fingerprint(self) -> str:
         """Equal on two workers only if they make the same of a picture."""
         return hashlib.sha256(self._scaler.to_json_string().encode()).hexdigest()[:8]
-
-    def look(self, sources: Sequence[Source]) -> list[Picture]:
-        """Decode a request's images."""
-        return [decode(each, self._longest, self._settings.max_image_pixels) for each in sources]
 
     def run(self, picture: Picture) -> list[int]:
         """The ids that stand for a picture in a prompt."""
@@ -57,15 +51,6 @@ class Sight:
             raise InvalidRequest(f"{picture.place}: this model cannot take it: {error}") from None
         except MemoryError:
             raise TooLarge(f"{picture.place}: too large to hold; lower max_image_size") from None
-
-    def place(
-        self, field: str, ids: list[int], pictures: Sequence[Picture]
-    ) -> tuple[list[int], list[Inset]]:
-        """A prompt with each picture's run in it, and where those are."""
-        runs = [self.run(picture) for picture in pictures]
-        ids, spans = self._placement.place(field, ids, runs, self._reserved)
-        pairs = zip(pictures, spans, strict=True)
-        return ids, [Inset(digest=p.digest, start=start, end=end) for p, (start, end) in pairs]
 
     def inputs(self, pictures: Sequence[Picture], ids: list[int], model: Any) -> dict[str, Any]:
         """What a model takes for some ids that hold these pictures' runs."""

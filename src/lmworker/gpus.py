@@ -1,0 +1,87 @@
+"""The host's NVIDIA GPUs, as the driver lists them. Nothing here starts CUDA."""
+
+import csv
+import os
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+from lmworker.errors import ConfigError
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+_QUERY = "--query-gpu=index,uuid,name,memory.total,memory.free,driver_version"
+_DEVICES = Path("/dev")
+
+
+class Gpu(NamedTuple):
+    """Memory is in bytes, and None where the GPU shares the host's."""
+
+    number: int
+    uuid: str
+    name: str
+    memory: int | None = None
+    free: int | None = None
+    driver: str = ""
+
+
+def listed() -> list[Gpu]:
+    """Every GPU, in the order of the bus. None if there is no working driver."""
+    command = ["nvidia-smi", _QUERY, "--format=csv,noheader,nounits"]
+    try:
+        text = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, timeout=30)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    rows = (row for row in csv.reader(text.splitlines(), skipinitialspace=True) if len(row) == 6)
+    return [Gpu(int(r[0]), r[1], r[2], _bytes(r[3]), _bytes(r[4]), r[5]) for r in rows]
+
+
+def visible() -> list[Gpu]:
+    """Those that `CUDA_VISIBLE_DEVICES` leaves, in its order."""
+    gpus = listed()
+    if VISIBLE not in os.environ or not gpus:
+        return gpus
+    chosen: list[Gpu] = []
+    for word in map(str.strip, os.environ[VISIBLE].split(",")):
+        if _hides_the_rest(word):
+            break
+        named = [
+            gpu
+            for gpu in gpus
+            if word == str(gpu.number) or (word.startswith("GPU-") and gpu.uuid.startswith(word))
+        ]
+        if word.startswith("MIG-"):
+            named = [Gpu(len(chosen), word, "a MIG slice")]
+        if len(named) != 1 or named[0] in chosen:
+            raise ConfigError(f"{VISIBLE}: {word!r} should name one of {len(gpus)} GPUs, once")
+        chosen += named
+    return chosen
+
+
+def for_device(device: str) -> list[Gpu]:
+    """The GPUs that the setting `device` stands for. `auto` is the first, if there is one."""
+    if device in ("cpu", "mps"):
+        return []
+    gpus = visible()
+    if device == "auto":
+        return gpus[:1]
+    numbers = [int(word) for word in (device.partition(":")[2] or "0").split(",")]
+    if max(numbers) >= len(gpus):
+        raise ConfigError(f"device: there is no {device}, as nvidia-smi shows {len(gpus)} GPU(s)")
+    return [gpus[number] for number in numbers]
+
+
+def signs() -> str | None:
+    """What shows that this process is meant to have a GPU, if anything does."""
+    if _hides_the_rest(os.environ.get(VISIBLE, "0").strip()):
+        return None
+    if gpus := listed():
+        return f"{gpus[0].name}, driver {gpus[0].driver}"
+    return next(map(str, _DEVICES.glob("nvidia[0-9]*")), None)
+
+
+def _hides_the_rest(word: str) -> bool:
+    return word.lower() in ("", "-1", "none", "void", "nodevfiles")
+
+
+def _bytes(mebibytes: str) -> int | None:
+    return int(mebibytes) * 2**20 if mebibytes.isdecimal() else None

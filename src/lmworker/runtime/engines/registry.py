@@ -1,0 +1,41 @@
+"""Outside engines by name, and which one `auto` means."""
+
+import logging
+
+from lmworker import gpus
+from lmworker.runtime.engines.remote.base import Engine
+from lmworker.runtime.engines.remote.process import locate
+from lmworker.runtime.registry import Registry
+from lmworker.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_OWN = {"vllm": "vllm:Vllm", "llamacpp": "llamacpp:LlamaCpp", "tensorrt": "tensorrt:TensorRt"}
+_TARGETS = {name: f"{__package__}.remote.{own}" for name, own in _OWN.items()}
+ENGINES = Registry("engine", Engine, _TARGETS, ["auto", "torch"])
+register, find = ENGINES.register, ENGINES.find
+
+
+def choose(settings: Settings) -> str:
+    """An engine's name."""
+    if settings.engine != "auto":
+        return settings.engine
+    name, reason = _auto(settings)
+    log.info("The engine is %s, because %s", name, reason)
+    return name
+
+
+def _auto(settings: Settings) -> tuple[str, str]:
+    if settings.is_gguf:
+        return "llamacpp", "the model is a GGUF file"
+    if settings.engine_url:
+        from lmworker.runtime.engines.remote.server import kind_at
+
+        return kind_at(settings), "that is what answers at engine_url"
+    if settings.device in ("cpu", "mps"):
+        return "torch", f"the device is {settings.device}"
+    if not gpus.visible():
+        return "torch", "the driver shows no NVIDIA GPU"
+    if settings.engine_command or locate("vllm"):
+        return "vllm", "it is installed and there is an NVIDIA GPU"
+    return "torch", "vLLM is not installed"

@@ -1,0 +1,56 @@
+"""OpenAI's `/v1/completions`, in so far as vLLM and TensorRT-LLM extend it alike."""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any
+
+from lmworker.plan import Sampling
+from lmworker.runtime.engines.remote.base import Request, Tokens
+from lmworker.runtime.generation import Odds
+
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+
+
+def sampling_fields(request: Request, how: Sampling) -> dict[str, Any]:
+    """Every one is sent, as the servers' defaults differ from each other and from ours."""
+    return {
+        "max_tokens": request.max_tokens,
+        "seed": how.seed,
+        "temperature": how.temperature,
+        "top_k": how.top_k,
+        "top_p": how.top_p,
+        "min_p": how.min_p,
+        "repetition_penalty": how.repetition_penalty,
+        "presence_penalty": how.presence_penalty,
+        "frequency_penalty": how.frequency_penalty,
+        "logit_bias": {str(token): bias for token, bias in how.logit_bias.items()} or None,
+        "ignore_eos": True,  # the plan says which tokens end the answer
+        "stop_token_ids": sorted(request.end_ids),
+        "include_stop_str_in_output": True,
+    }
+
+
+async def tokens_of(
+    events: AsyncGenerator[Any, None], odds: Callable[[Any, list[int]], list[Odds]]
+) -> AsyncGenerator[Tokens, None]:
+    """The last tokens wait for the usage, which follows at once and counts the cached ones."""
+    last = Tokens([])
+    async with aclosing(events):
+        async for event in events:
+            details = (event.get("usage") or {}).get("prompt_tokens_details") or {}
+            if not event["choices"]:
+                last = last._replace(cached_tokens=details.get("cached_tokens"))
+                continue
+            choice = event["choices"][0]
+            ids, logprobs = choice.get("token_ids") or [], choice.get("logprobs")
+            tokens = Tokens(ids, logprobs and odds(logprobs, ids), details.get("cached_tokens"))
+            if choice.get("finish_reason"):
+                last = tokens
+            else:
+                yield tokens
+    yield last
+
+
+def ranked(token: int, logprob: float, others: dict[int, float], count: int | None) -> Odds:
+    """Both servers list the chosen token among the likeliest, even where it is not."""
+    return [(token, logprob), *sorted(others.items(), key=lambda pair: -pair[1])[:count]]

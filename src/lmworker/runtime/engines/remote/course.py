@@ -1,0 +1,104 @@
+"""One job on an outside engine: as many requests as its answer takes.
+
+No server can start a grammar in the middle, and each reads schemas in its own way. So the
+worker's own matcher checks every token, and where one would break the grammar, asks for another.
+That is rejection sampling: it chooses as a mask would, but with a request for each refusal.
+"""
+
+import dataclasses
+import io
+import zlib
+from collections.abc import Callable
+from contextlib import aclosing
+
+from lmworker.errors import EngineError
+from lmworker.runtime.engines.remote.base import Engine, Image, Offer, Request, Tokens
+from lmworker.runtime.generation import Generation
+from lmworker.runtime.planner import BAN
+
+_MOST_ALLOWED = 1024
+_MOST_BANS = 8
+
+
+class Course:
+    """Its state is the generation's, and the tokens that were refused in the next one's place."""
+
+    def __init__(self, engine: Engine, offer: Offer, job: Generation) -> None:
+        self._engine, self._job, self._biases = engine, job, "logit_bias" not in offer.lacks
+        self._refused: list[int] = []
+        self._is_first = True
+        self.images: list[Image] = []
+
+    def encode_images(self) -> None:
+        """This takes a while, and is for a thread of its own."""
+        for picture, inset in zip(self._job.pictures, self._job.plan.pictures, strict=True):
+            picture.image.save(file := io.BytesIO(), "PNG", compress_level=1)
+            self.images.append(Image(file.getvalue(), inset.start, inset.end))
+
+    async def follow(self, on_news: Callable[[], None]) -> None:
+        """Return once the job is over."""
+        job = self._job
+        while not job.over:
+            before, request = (len(job.token_ids), len(self._refused)), self._request()
+            try:
+                async with aclosing(self._engine.generate(request)) as stream:
+                    async for tokens in stream:
+                        goes_on = self._take(tokens)
+                        on_news()
+                        if not goes_on:
+                            break
+            except EngineError:
+                if not request.json_schema:  # without it, the server may do better
+                    raise
+            self._is_first = False
+            is_stuck = before == (len(job.token_ids), len(self._refused))
+            if (is_stuck and not request.json_schema) or (request.allowed_ids and self._refused):
+                job.end(EngineError("the engine gave no token that the job could take"))
+            self._take_forced()
+            on_news()
+
+    def _request(self) -> Request:
+        job, plan, refused = self._job, self._job.plan, self._refused
+        seed, place = plan.sampling.seed, (len(job.token_ids), len(refused))
+        if any(place) or not 0 <= seed < 2**31:  # or every request would draw the same numbers
+            seed = zlib.crc32(repr((seed, place)).encode()) >> 1
+        bias = {**plan.sampling.logit_bias, **dict.fromkeys(refused, BAN)} if self._biases else {}
+        request = Request(
+            token_ids=plan.prompt_ids + job.token_ids,
+            prompt_tokens=len(plan.prompt_ids),
+            max_tokens=1 if refused else plan.max_tokens - len(job.token_ids),
+            sampling=plan.sampling.model_copy(update={"seed": seed, "logit_bias": bias}),
+            end_ids=plan.end_ids,
+            logprobs=plan.logprobs,
+            cache_salt=plan.cache_salt,
+            images=self.images,
+        )
+        if not (job.matcher and plan.grammar):
+            return request
+        if self._is_first and not job.token_ids and plan.grammar.json_schema:
+            return dataclasses.replace(request, json_schema=plan.grammar.json_schema)
+        allowed = job.matcher.allowed()
+        if len(allowed) > _MOST_ALLOWED and len(refused) < _MOST_BANS:
+            return request
+        return dataclasses.replace(request, max_tokens=1, allowed_ids=allowed[:_MOST_ALLOWED])
+
+    def _take(self, tokens: Tokens) -> bool:
+        """Whether the rest of the request is of use."""
+        job = self._job
+        if tokens.cached_tokens is not None and self._is_first:
+            job.cached_tokens = min(tokens.cached_tokens, len(job.plan.prompt_ids))
+        for at, token in enumerate(tokens.ids):
+            if job.over:
+                break
+            if job.matcher and not job.matcher.allows(token):
+                self._refused.append(token)
+                return False
+            self._refused = []
+            job.add(token, tokens.logprobs[at] if tokens.logprobs else None)
+        return not job.over
+
+    def _take_forced(self) -> None:
+        """What the grammar spells out needs no request, unless its odds are wanted."""
+        job = self._job
+        if job.matcher and job.plan.logprobs is None and not job.over:
+            self._take(Tokens(job.matcher.guesses([])))

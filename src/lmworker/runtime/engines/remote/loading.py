@@ -1,0 +1,135 @@
+"""From settings to a runtime on an outside engine. The worker reads no weights, and no GPU."""
+
+import asyncio
+import dataclasses
+import hashlib
+import json
+import logging
+from typing import Any, NamedTuple
+
+from transformers import GenerationConfig
+
+from lmworker.errors import ConfigError
+from lmworker.runtime import fingerprint
+from lmworker.runtime.checkpoint import Checkpoint, end_ids, sampling_defaults
+from lmworker.runtime.engines import registry
+from lmworker.runtime.engines.features import all_off
+from lmworker.runtime.engines.remote.base import Engine, Model, Offer
+from lmworker.runtime.engines.remote.driver import Driver
+from lmworker.runtime.engines.sizing import stated_context
+from lmworker.runtime.facts import ModelFacts
+from lmworker.runtime.gguf import GgufFile
+from lmworker.runtime.renderers.loading import load_renderer
+from lmworker.runtime.runtime import Runtime
+from lmworker.runtime.vision.placeholders import Placeholders
+from lmworker.runtime.vision.placement import slot_of
+from lmworker.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_OF_ENGINES = (
+    *("device", "dtype", "max_jobs", "max_context", "kv_cache_tokens", "kv_cache_share"),
+    *("step_tokens", "prefix_cache", "cache_dir", "cache_max_bytes", "speculation", "drafter"),
+    *("native_kernels", "cuda_graphs", "quantization", "threads"),
+    *("engine_url", "engine_command", "engine_args", "engine_model", "engine_api_key"),
+)
+_NOT_JUST_TUNING = ("drafter", "quantization", "engine_url", "engine_command", "engine_args")
+_UNSTATED_CONTEXT = 8192
+
+
+class _Files(NamedTuple):
+    renderer: str
+    model: Model
+    weights: str
+    dtype: str
+    ends: frozenset[int]
+    defaults: dict[str, Any]
+
+
+def load(settings: Settings, name: str) -> Runtime:
+    """Start an engine, or raise an error that says what to change."""
+    kind = registry.find(name)
+    files = _read_gguf(settings) if settings.is_gguf else _read_checkpoint(settings)
+    engine, loop = kind(settings, files.model), asyncio.new_event_loop()
+    _report_unread(settings, name, engine.honours)
+    try:
+        offer = _within(loop.run_until_complete(engine.start()), settings)
+        return _runtime(settings, name, files, Driver(engine, offer, loop, all_off()), offer)
+    except BaseException:
+        loop.run_until_complete(engine.stop())
+        loop.close()
+        raise
+
+
+def _runtime(settings: Settings, name: str, files: _Files, driver: Driver, offer: Offer) -> Runtime:
+    renderer, is_own = files.model.renderer, not settings.engine_url
+    sees = "images" not in offer.lacks and settings.max_images and slot_of(renderer)
+    renderer.places_images |= bool(sees)
+    driver.features |= {"batching": offer.capacity > 1, "prefix_cache": settings.prefix_cache}
+    driver.features |= dict.fromkeys(("speculation", "drafter"), bool(settings.drafter))
+    for field in offer.lacks & {name for name, value in files.defaults.items() if value}:
+        log.warning("The model's own %s is not applied, as %s has none", field, name)
+    parts = [name, files.weights, offer.identity, renderer.vocabulary(), bool(sees)]
+    facts = ModelFacts(
+        name=settings.model,
+        fingerprint=hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32],
+        device=_device(driver.engine) if is_own else "attached",
+        dtype=files.dtype if is_own else "unknown",
+        vocab_size=files.model.vocab_size,
+        end_ids=files.ends | offer.end_ids,
+        sampling_defaults={n: value for n, value in files.defaults.items() if n not in offer.lacks},
+        renderer=files.renderer,
+        engine=name,
+        lacks=offer.lacks,
+    )
+    return Runtime(facts, renderer, driver, Placeholders(renderer, settings) if sees else None)
+
+
+def _read_gguf(settings: Settings) -> _Files:
+    file = GgufFile(settings.model, settings.revision)
+    name, renderer = load_renderer(file, settings, default="hf")
+    model = Model(renderer, file.vocab_size, file.width, file.context_length, file.path)
+    weights = fingerprint.sha256(file.path)
+    return _Files(name, model, weights, "gguf", frozenset(), file.sampling_defaults)
+
+
+def _read_checkpoint(settings: Settings) -> _Files:
+    files = Checkpoint("model", settings.model, settings.revision, settings.trust_remote_code)
+    name, renderer = load_renderer(files, settings)
+    config = files.config()
+    with files.explaining():
+        text, path = config.get_text_config(), files.file("generation_config.json")
+        how = GenerationConfig.from_dict(json.loads(path.read_bytes())) if path else None
+        how = how or GenerationConfig.from_model_config(config)
+        context = stated_context(config) or _UNSTATED_CONTEXT
+        model = Model(renderer, text.vocab_size, getattr(text, "hidden_size", None), context)
+    # A hub model's folder is named for its commit, and its weights need not be on this host.
+    weights = files.folder.name if files.is_on_hub else fingerprint.fingerprint(files.folder, {})
+    return _Files(name, model, weights, settings.dtype, end_ids(how), sampling_defaults(how))
+
+
+def _report_unread(settings: Settings, name: str, honours: frozenset[str]) -> None:
+    whose = f"a {name} server that is running already" if settings.engine_url else name
+    for setting in sorted(settings.changed(*_OF_ENGINES) - honours - {"max_jobs", "max_context"}):
+        if setting in _NOT_JUST_TUNING:
+            raise ConfigError(f"{setting}: does not apply to {whose}")
+        log.warning("The setting %s does not apply to %s", setting, whose)
+
+
+def _within(offer: Offer, settings: Settings) -> Offer:
+    context, jobs = settings.max_context, settings.max_jobs
+    if context and context > offer.context_length:
+        raise ConfigError(f"max_context: {context} is past the engine's {offer.context_length}")
+    if jobs and jobs > offer.capacity:
+        log.warning("The engine runs only %d jobs at once, and not max_jobs", offer.capacity)
+    capacity = min(jobs or offer.capacity, offer.capacity)
+    return dataclasses.replace(
+        offer, capacity=capacity, context_length=context or offer.context_length
+    )
+
+
+def _device(engine: Engine) -> str:
+    device = engine.settings.device
+    if device in ("auto", "cuda") and hasattr(engine, "gpus"):
+        return "cuda:0" if engine.gpus else "cpu"
+    return device
