@@ -63,11 +63,11 @@ def test_a_seed_repeats_an_answer(ask):
 
 @pytest.mark.parametrize("field", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}], ids=str)
 def test_each_cut_narrows_the_choice(ask, greedy, field):
-    assert ask(temperature=5, **field).token_ids == greedy(12)
+    assert ask(temperature=2, **field).token_ids == greedy(12)
 
 
 def test_nothing_narrows_the_choice_unasked(served, ask):
-    tokens = ask(temperature=100, logprobs=20, ignore_eos=True).logprobs
+    tokens = ask(temperature=2, logprobs=20, ignore_eos=True, max_tokens=24).logprobs
     assert sum(each["logprob"] < each["top_logprobs"][-1]["logprob"] - 2 for each in tokens) > 6
 
 
@@ -183,3 +183,8 @@ def test_what_an_engine_lacks_is_refused_and_not_offered(served):
     for name in lacking.keys() - set(offers.options):
         with pytest.raises(Unsupported, match=f"{name}: "):
             served.start(prompt=STORY, **{name: lacking[name]})
+
+
+def test_a_temperature_past_an_engines_range_is_refused(served):
+    served.finish(job := served.start(prompt=STORY, seed=1, temperature=5, max_tokens=1))
+    assert isinstance(job.cause, Unsupported) == (served.runtime.model.engine == "vllm")

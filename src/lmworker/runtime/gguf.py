@@ -1,6 +1,7 @@
 """A GGUF file as a model's files: it has the tokenizer and the chat template too."""
 
 import logging
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,7 +47,10 @@ class GgufFile:
 
     def tokenizer(self) -> Any:
         """The file's vocabulary, as transformers rebuilds it."""
-        return TokenizersBackend.from_pretrained(self.path.parent, gguf_file=self.path.name)
+        # It would prefer any tokenizer.json that lies beside the file, and lose the template.
+        with tempfile.TemporaryDirectory() as alone:
+            Path(alone, "model.gguf").symlink_to(self.path.resolve())
+            return TokenizersBackend.from_pretrained(alone, gguf_file="model.gguf")
 
     @contextmanager
     def explaining(self) -> Iterator[None]:

@@ -14,7 +14,6 @@ from lmworker.runtime.engines.base import Engine
 from lmworker.runtime.engines.batched.engine import BatchedEngine
 from lmworker.runtime.engines.choice import build_engine
 from lmworker.runtime.engines.int8 import quantize
-from lmworker.runtime.engines.remote import loading as remote
 from lmworker.runtime.facts import ModelFacts
 from lmworker.runtime.fingerprint import fingerprint
 from lmworker.runtime.renderers.base import Renderer
@@ -37,6 +36,8 @@ _SAMPLE_TEXT = (
 def load(settings: Settings) -> Runtime:
     """Load the model, or raise a `ConfigError` that says what to change."""
     if (name := registry.choose(settings)) != "torch":
+        from lmworker.runtime.engines.remote import loading as remote
+
         return remote.load(settings, name)
     if unread := sorted(settings.changed(*_OF_OUTSIDE_ENGINES)):
         raise ConfigError(f"{unread[0]}: applies to an outside engine, and this one is torch")

@@ -17,6 +17,8 @@ def slot_of(renderer: Renderer) -> list[int]:
         parts = [*[{"type": "image"}] * count, {"type": "text", "text": "Hi"}]
         return renderer.render(Conversation([{"role": "user", "content": parts}])).token_ids
 
+    if not renderer.has_template:
+        return []
     try:
         one, two = ids(1), ids(2)
     except Error:

@@ -65,6 +65,8 @@ def _runtime(settings: Settings, name: str, files: _Files, driver: Driver, offer
     renderer, is_own = files.model.renderer, not settings.engine_url
     sees = "images" not in offer.lacks and settings.max_images and slot_of(renderer)
     renderer.places_images |= bool(sees)
+    if sees == []:
+        log.warning("This worker reads no images: its chat template writes no placeholder for one")
     driver.features |= {"batching": offer.capacity > 1, "prefix_cache": settings.prefix_cache}
     driver.features |= dict.fromkeys(("speculation", "drafter"), bool(settings.drafter))
     for field in offer.lacks & {name for name, value in files.defaults.items() if value}:

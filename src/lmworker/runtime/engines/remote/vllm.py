@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from lmworker import gpus
-from lmworker.errors import EngineError
+from lmworker.errors import EngineError, Unsupported
 from lmworker.runtime.engines.remote import completions
 from lmworker.runtime.engines.remote.base import Offer, Request, Tokens
 from lmworker.runtime.engines.remote.server import Server
@@ -20,6 +20,7 @@ from lmworker.runtime.generation import Odds
 _MOST_JOBS = 256
 _USUAL_JOB_TOKENS = 1024
 _METRICS_SECONDS = 5
+_HOTTEST = 2
 _WITH_IMAGES = "inference/v1/generate"
 
 
@@ -100,6 +101,8 @@ class Vllm(Server):
 
     def generate(self, request: Request) -> AsyncGenerator[Tokens, None]:
         """One streamed request."""
+        if request.sampling.temperature > _HOTTEST:
+            raise Unsupported(f"temperature: vLLM takes no more than {_HOTTEST}")
         fields = completions.sampling_fields(request, request.sampling)
         fields |= {"logprobs": request.logprobs, "allowed_token_ids": request.allowed_ids}
         if request.json_schema:
