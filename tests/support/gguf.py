@@ -33,7 +33,7 @@ def save_small(folder, seed=0, width=64):
 
 
 def save_projector(path, width=64):
-    """One layer of SmolVLM's kind, for pictures of 32 pixels."""
+    """One layer of Gemma 3's kind, for pictures of 32 pixels."""
     import gguf
 
     writer, random = gguf.GGUFWriter(path, "clip"), np.random.default_rng(0)
@@ -44,11 +44,16 @@ def save_projector(path, width=64):
     writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-6)
     for name in ("mean", "std"):
         writer.add_array(f"clip.vision.image_{name}", [0.5] * 3)
-    writer.add_string("clip.projector_type", "idefics3")
+    writer.add_string("clip.projector_type", "gemma3")
     for name in ("has_vision_encoder", "use_gelu"):
         writer.add_bool(f"clip.{name}", True)
     shapes = {"v.patch_embd": (32, 3, 8, 8), "v.position_embd": (16, 32), "v.post_ln": (32,)}
-    shapes |= {"mm.model.fc": (width, 128), "v.blk.0.ln1": (32,), "v.blk.0.ln2": (32,)}
+    shapes |= {
+        "mm.input_projection": (32, width),
+        "mm.soft_emb_norm": (32,),
+        "v.blk.0.ln1": (32,),
+        "v.blk.0.ln2": (32,),
+    }
     products = ("attn_q", "attn_k", "attn_v", "attn_out", "ffn_up", "ffn_down")
     for name, shape in {**shapes, **{f"v.blk.0.{name}": (32, 32) for name in products}}.items():
         writer.add_tensor(f"{name}.weight", random.normal(0, 0.3, shape).astype(np.float32))
