@@ -3,9 +3,12 @@
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
+
+LMWORKER = [sys.executable, "-P", "-m", "lmworker"]
 
 # Its input is a pipe from this process, which closes even on SIGKILL. Linux's own signal on a
 # parent's death would not reach the child's children, and those may be what holds a GPU.

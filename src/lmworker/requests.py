@@ -198,6 +198,8 @@ class EnqueueOptions(TypedDict, total=False):
     """0 is first and 9 is last."""
     expires: _Seconds
     """The longest wait for a first start, in seconds (a day)."""
+    unread_timeout: Annotated[float, Field(ge=1, le=1e9)]
+    """Cancel the job once nobody has read it for this many seconds."""
 
 
 class EnqueueFields(GenerateFields, EnqueueOptions, total=False):

@@ -14,6 +14,7 @@ from lmworker.images import PART_TYPES, gather
 from lmworker.requests import (
     CONSTRAINTS,
     CachePrefillFields,
+    EnqueueOptions,
     GenerateFields,
     Message,
     RenderFields,
@@ -69,6 +70,19 @@ def validate(kind: type[Fields], given: Mapping[str, Any], limits: ClientSetting
         _check_inputs(checked, inputs)
         _check_images(checked, limits, are_read="prompt" in inputs)
     return cast(Fields, checked)
+
+
+def validate_partial(given: Mapping[str, Any], limits: ClientSettings) -> dict[str, Any]:
+    """Check the arguments of `Client.generate`, whose prompt may come from elsewhere."""
+    options = {name: given[name] for name in EnqueueOptions.__annotations__ if name in given}
+    fields = {name: value for name, value in given.items() if name not in options}
+    stand_in: dict[str, Any] = {}
+    if fields.get("prompt") is None and fields.get("messages") is None:
+        is_chat = any(fields.get(name) for name in _NEED_MESSAGES)
+        stand_in = {"messages": [{"role": "user", "content": ""}]} if is_chat else {"prompt": ""}
+    checked = validate(GenerateFields, fields | stand_in, limits)
+    kept = {name: value for name, value in checked.items() if name not in stand_in}
+    return {**kept, **validate(EnqueueOptions, options, limits)}
 
 
 def digest(request: Mapping[str, Any]) -> str:

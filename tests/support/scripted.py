@@ -19,14 +19,9 @@ import threading
 import time
 
 from lmworker.errors import EngineError
-from lmworker.renderers import Prompt
-from lmworker.runtime.engines.inbox import Inbox
 from lmworker.runtime.facts import ModelFacts
-from lmworker.runtime.renderers.table import TableRenderer
 from lmworker.runtime.runtime import Runtime
-
-END = 256
-CONTEXT = 100_000
+from lmworker.testing.model import END, ByteRenderer, ScriptedEngine
 
 
 @functools.cache
@@ -43,43 +38,10 @@ def text_for(seed, count):
     return bytes(tokens_for(seed, count)).decode(errors="replace")
 
 
-class ByteRenderer(TableRenderer):
-    def __init__(self):
-        pieces = [*(bytes([byte]) for byte in range(END)), b"<end>"]
-        super().__init__(pieces, {"<end>": END}, {"eos": "<end>"})
-
-    @classmethod
-    def load(cls, files, template):
-        return cls()
-
-    def render(self, conversation):
-        turns = "".join(f"[{m['role']}]{m['content']}" for m in conversation.messages)
-        text = turns + "[assistant]" * conversation.add_generation_prompt + conversation.primer
-        return Prompt(text, self.encode_plain(text))
-
-    def encode_plain(self, text):
-        return list(text.encode())
-
-
-class ScriptedEngine(Inbox):
-    saturated = False
-
-    def __init__(self, capacity, context_length, step_seconds):
-        super().__init__()
-        self.capacity, self.context_length, self.features = capacity, context_length, {}
-        self.step_seconds = step_seconds
-
-    def run(self, on_step):
-        running = []
-        while not self.stopped:
-            while generation := self._next(wait=not running):
-                running.append(generation)
-            time.sleep(self.step_seconds)
-            for generation in running:
-                if not generation.over:
-                    generation.add(_next_token(generation))
-            running = [generation for generation in running if not generation.over]
-            on_step()
+class SeededEngine(ScriptedEngine):
+    def advance(self, generation):
+        if not generation.over:
+            generation.add(_next_token(generation))
 
 
 def _next_token(generation):
@@ -104,8 +66,11 @@ def load(settings):
     print("loading", file=sys.stderr, flush=True)
     time.sleep(float(os.environ.get("SCRIPTED_LOAD_SECONDS", 0)))
     step_seconds = float(os.environ.get("SCRIPTED_STEP_SECONDS", 0.01))
-    engine = ScriptedEngine(settings.max_jobs or 8, settings.max_context or CONTEXT, step_seconds)
-    facts = ModelFacts(settings.model, settings.model, "cpu", "float32", END + 1, frozenset([END]))
+    engine = SeededEngine(
+        settings.model_copy(update={"max_jobs": settings.max_jobs or 8}), step_seconds
+    )
+    device = settings.device if "cuda" in settings.device else "cpu"
+    facts = ModelFacts(settings.model, settings.model, device, "float32", END + 1, frozenset([END]))
     return Runtime(facts, ByteRenderer(), engine)
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from lmworker.cli import client_commands
+from lmworker.cli import client_commands, inspection, services
+from lmworker.cli.batch import batch
 from lmworker.cli.run import run
-from lmworker.cli.worker import worker
 from lmworker.errors import ConfigError, Error
 from lmworker.settings import check_environment
 
@@ -35,7 +35,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, worker, *client_commands.COMMANDS],
+    commands=[run, batch, *services.COMMANDS, *inspection.COMMANDS, *client_commands.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="lmworker")

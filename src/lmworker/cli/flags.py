@@ -30,12 +30,13 @@ class _Json(click.ParamType):  # type: ignore[type-arg]
 _SCALARS: dict[str, Any] = {"integer": int, "number": float, "string": str}
 
 
-def settings_flags(kind: type[ClientSettings]) -> Callable[[Command], Command]:
-    """A flag for each setting, and `--config`. pydantic reads the values."""
-    options = [
-        _option(name, field.description, bool if field.annotation is bool else str, metavar="VALUE")
-        for name, field in kind.model_fields.items()
-    ]
+def settings_flags(kind: type[ClientSettings], own: str = "") -> Callable[[Command], Command]:
+    """A flag for each setting, and `--config`. `own` is a start that flags may go without."""
+    options = []
+    for name, field in kind.model_fields.items():
+        short = [f"--{name.removeprefix(own)}"] if own and name.startswith(own) else []
+        reads = bool if field.annotation is bool else str  # pydantic reads the value
+        options.append(_option(name, field.description, reads, *short, metavar="VALUE"))
     return _all([_CONFIG, *options])
 
 
@@ -69,11 +70,11 @@ def _field_option(name: str, schema: dict[str, Any]) -> Any:
     return _option(name, help_text, bool if shape == "boolean" else _SCALARS.get(shape, _Json()))
 
 
-def _option(name: str, help_text: str | None, kind: Any, **more: Any) -> Any:
+def _option(name: str, help_text: str | None, kind: Any, *aliases: str, **more: Any) -> Any:
     flag = name.replace("_", "-")
     if kind is bool:
         return click.option(f"--{flag}/--no-{flag}", name, default=None, help=help_text)
-    return click.option(f"--{flag}", name, type=kind, help=help_text, **more)
+    return click.option(*aliases, f"--{flag}", name, type=kind, help=help_text, **more)
 
 
 def _all(options: list[Any]) -> Callable[[Command], Command]:

@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -41,17 +40,10 @@ def _server(program: str) -> Iterator[str]:
             yield f"unix://{socket}"
 
 
-@contextmanager
-def _fake() -> Iterator[str]:
+def _fake() -> AbstractContextManager[str]:
     try:
-        from fakeredis import TcpFakeServer
+        from lmworker.journal.fake import fake_redis
     except ModuleNotFoundError:
         raise ConfigError("a worker needs its extra: pip install 'lmworker[worker]'") from None
     click.echo("No redis-server on PATH: using fakeredis, which keeps nothing.", err=True)
-    with TcpFakeServer(("127.0.0.1", 0)) as server:
-        server.daemon_threads, server.block_on_close = True, False
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        try:
-            yield f"redis://127.0.0.1:{server.server_address[1]}/0"
-        finally:
-            server.shutdown()
+    return fake_redis()

@@ -17,7 +17,8 @@ from lmworker.requests import CONSTRAINTS, EnqueueFields, SamplingFields
 from lmworker.settings import read_text
 
 CHAT_FLAGS = ("primer", "tools", "reasoning_effort", "template_kwargs", "max_image_size")
-_BEYOND_SAMPLING = (
+GENERATE_FLAGS = (
+    *SamplingFields.__annotations__,
     *(*CHAT_FLAGS, "tool_choice", *CONSTRAINTS, "logprobs"),
     *("timeout", "metadata", "cache", "cache_trim_tokens", "cache_salt"),
 )
@@ -44,7 +45,7 @@ def prompt_flags(command: Command) -> Command:
 
 def generate_flags(*more: str) -> Callable[[Command], Command]:
     """The flags of a command that streams an answer."""
-    names = [*SamplingFields.__annotations__, *_BEYOND_SAMPLING, *more]
+    names = [*GENERATE_FLAGS, *more]
     raw = click.option("--raw", is_flag=True, help="Continue PROMPT as written, with no template.")
     return lambda command: prompt_flags(raw(json_flag(field_flags(EnqueueFields, names)(command))))
 

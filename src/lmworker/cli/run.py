@@ -1,6 +1,5 @@
 """`lmworker run`: a broker, a worker and one answer."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -11,7 +10,7 @@ from typing import Any
 
 import click
 
-from lmworker.children import child
+from lmworker.children import LMWORKER, child
 from lmworker.cli.flags import settings_flags, take_settings
 from lmworker.cli.private_redis import private_redis
 from lmworker.cli.prompts import generate_flags, print_answer, read_request
@@ -19,8 +18,9 @@ from lmworker.client.blocking import Client, Job
 from lmworker.errors import Unavailable, WaitTimeout
 from lmworker.events import Event
 from lmworker.images import with_files_read
+from lmworker.reports import PRIVATE_QUEUES
 from lmworker.requests import GenerateFields
-from lmworker.settings import ENV_PREFIX, ClientSettings, Settings
+from lmworker.settings import ClientSettings, Settings
 from lmworker.validation import validate
 
 
@@ -36,7 +36,7 @@ def run(as_json: bool, **given: Any) -> None:
         signal.signal(number, signal.default_int_handler)
     with ExitStack() as stack:
         # On a shared Redis, a queue of its own keeps this job and other people's apart.
-        own = {"queue": f"lmworker-run-{uuid.uuid4().hex[:8]}", "grace": 0, "log_level": "warning"}
+        own = {"queue": PRIVATE_QUEUES + uuid.uuid4().hex[:8], "grace": 0, "log_level": "warning"}
         if "redis_url" not in settings.model_fields_set:
             own["redis_url"] = stack.enter_context(private_redis())
         settings = Settings.load({**own, **settings.model_dump(exclude_unset=True)})
@@ -45,8 +45,7 @@ def run(as_json: bool, **given: Any) -> None:
         job = client.generate(**request)
         stack.callback(_cancel, job)
         click.echo(f"Loading {settings.model} ...", err=True)
-        environment = {**os.environ, **settings.as_environment(), f"{ENV_PREFIX}CONFIG": ""}
-        command = [sys.executable, "-P", "-m", "lmworker", "worker"]
+        command, environment = [*LMWORKER, "worker"], settings.for_a_child()
         worker = stack.enter_context(child(command, env=environment, stdout=sys.stderr))
         print_answer(job, _events(job, worker), as_json)
 

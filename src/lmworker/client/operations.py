@@ -27,9 +27,8 @@ def generate(jobs: Jobs, given: Mapping[str, Any]) -> Op[str]:
     options = validate(requests.EnqueueOptions, chosen, jobs.settings)
     request = validate(requests.GenerateFields, fields, jobs.settings)
     job_id = options.get("job_id") or str(uuid.uuid4())
-    yield from jobs.enqueue(
-        job_id, request, options.get("priority", 0), options.get("expires", _DAY)
-    )
+    priority, expires = options.get("priority", 0), options.get("expires", _DAY)
+    yield from jobs.enqueue(job_id, request, priority, expires, options.get("unread_timeout", 0))
     return job_id
 
 

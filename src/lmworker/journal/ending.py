@@ -21,11 +21,13 @@ class Ending:
     status: JobStatus
     outcome: str
     celery_state: str
+    reason: str
+    """The finish reason or the error's code, under which the queue counts it."""
 
     @property
     def arguments(self) -> list[str]:
         """The arguments of the scripts' `finish`."""
-        return [self.status, self.outcome, self.celery_state]
+        return [self.status, self.outcome, self.celery_state, self.reason]
 
 
 def conclude(record: Record, plan: Plan | None, answer: Answer, cause: Cause) -> Ending:
@@ -33,12 +35,14 @@ def conclude(record: Record, plan: Plan | None, answer: Answer, cause: Cause) ->
     place: dict[str, Any] = {"job_id": record.id, "seq": record.seq + 1}
     if isinstance(cause, Error):
         event = ErrorEvent(**place, code=cause.code, message=cause.message)
-        return Ending(event.model_dump_json(), "failed", wrap(cause), state_after(record.id, cause))
+        state = state_after(record.id, cause)
+        return Ending(event.model_dump_json(), "failed", wrap(cause), state, cause.code)
 
     result = _result(record, plan, answer, cause)
     done = DoneEvent(**place, **result.model_dump(include=set(DoneEvent.model_fields)))
     status: JobStatus = "cancelled" if cause == "cancelled" else "done"
-    return Ending(done.model_dump_json(), status, wrap(result), state_after(record.id, result))
+    state = state_after(record.id, result)
+    return Ending(done.model_dump_json(), status, wrap(result), state, cause)
 
 
 def state_after(job_id: str, outcome: GenerateResult | Error) -> str:

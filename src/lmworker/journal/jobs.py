@@ -46,7 +46,7 @@ class Jobs:
         return [milliseconds(retention or default) for default in defaults]
 
     def enqueue(
-        self, job_id: str, request: GenerateFields, priority: int, expires: float
+        self, job_id: str, request: GenerateFields, priority: int, expires: float, unread: float = 0
     ) -> Op[None]:
         """Record a job and queue it, unless that has been done already."""
         queue, limit = self.queue, self.settings.max_queue_length
@@ -58,7 +58,7 @@ class Jobs:
                 *(job_id, digest(request), json.dumps(request), message.id_mark(job_id)),
                 *(queue.name, queue.list_for(priority), ticket, milliseconds(expires)),
                 *self.retentions(request.get("retention")),
-                *(limit, len(queue.lists)),
+                *(milliseconds(unread) if unread else 0, limit, len(queue.lists)),
                 *queue.lists,
             ],
         )
@@ -80,7 +80,7 @@ class Jobs:
         """An ended job's result or error, as JSON."""
         outcome: str | None = yield Command(["HGET", self.key(job_id, "record"), "outcome"])
         if outcome is None:
-            raise _not_found(job_id)
+            raise not_found(job_id)
         return outcome
 
     def answer(self, record: Record) -> Op[Answer]:
@@ -120,7 +120,7 @@ class Jobs:
         """Cancel a job; false if it had ended. `even_unseen` covers one that has no record yet."""
         verdict = yield Script("cancel", [job_id, *(self.retentions() if even_unseen else ())])
         if verdict == "unknown":
-            raise _not_found(job_id)
+            raise not_found(job_id)
         if verdict == "unheld":
             yield from self.look(job_id)
         return bool(verdict != "ended")
@@ -146,7 +146,7 @@ class Jobs:
         if unrecorded:
             found = yield from self.queue.jobs(self.settings.key_prefix)
             if unknown := unrecorded - {headers["id"] for headers in found}:
-                raise _not_found(min(unknown))
+                raise not_found(min(unknown))
         return (yield from self.cancel_each(job_ids))
 
     def cancel_stamped(self, stamps: dict[str, Any]) -> Op[int]:
@@ -167,7 +167,7 @@ class Jobs:
         now, fields, events_kept, event = yield Script("inspect", [job_id, seq])
         record = Record.from_reply(job_id, now, fields)
         if record is None:
-            raise _not_found(job_id)
+            raise not_found(job_id)
         return Sighting(record, events_kept, event)
 
 
@@ -178,7 +178,8 @@ def journal_damaged(job_id: str) -> Unavailable:
     )
 
 
-def _not_found(job_id: str) -> NotFound:
+def not_found(job_id: str) -> NotFound:
+    """The error for a job that has no record."""
     return NotFound(
         f"job {job_id} is unknown: it never started, was forgotten, is past its retention, "
         "or Redis has lost it"

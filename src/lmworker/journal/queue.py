@@ -40,6 +40,13 @@ class Queue:
         step = priority // 3 * 3
         return f"{self.name}\x06\x16{step}" if step else self.name
 
+    def depth(self) -> Op[int]:
+        """How many messages are waiting."""
+        count = 0
+        for name in self.lists:
+            count += yield Command(["LLEN", name])
+        return count
+
     def take(self, tag: str, lease: float) -> Op[tuple[int, str] | None]:
         """Redis's time and the next message, now held under `tag`; None if there is none."""
         reply = yield Script("take", [self.name, tag, milliseconds(lease), *self.lists])

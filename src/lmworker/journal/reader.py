@@ -6,6 +6,7 @@ import time
 from lmworker.errors import InvalidRequest, NotFound, WaitTimeout
 from lmworker.events import DoneEvent, ErrorEvent, Event, parse_event
 from lmworker.journal.jobs import Jobs, journal_damaged
+from lmworker.journal.record import Record
 from lmworker.journal.steps import READ_COUNT, Command, Entries, Op, Wait, entries
 
 LOOK_SECONDS = 2.0
@@ -27,9 +28,9 @@ class Deadline:
         """Whether the time is up."""
         return time.monotonic() >= self._at
 
-    def next_wait(self) -> float:
+    def next_wait(self, until: float = math.inf) -> float:
         """How long the next blocking read may take."""
-        return max(0.0, min(LOOK_SECONDS, self._at - time.monotonic()))
+        return max(0.0, min(LOOK_SECONDS, min(until, self._at) - time.monotonic()))
 
     def check(self) -> None:
         """Raise if the time is up."""
@@ -51,22 +52,27 @@ class Reader:
         self._jobs, self._job_id = jobs, job_id
         self._seq = after
         self._last: str | None = None
-        self._heard_at: float | None = None
+        self._heard_at = 0.0
+        self._look_by = math.inf
         self.finished = False
+
+    def open(self) -> Op[None]:
+        """Raise now if the job or the place to start from is wrong. `read` does this too."""
+        if not self._heard_at:
+            self._heard_at = time.monotonic()
+            yield from self._verify()
 
     def read(self, timeout: float | None) -> Op[list[Event]]:
         """The next events, waiting up to `timeout` for the first. None are left at `finished`."""
         deadline = Deadline(timeout, f"the next event of job {self._job_id}")
-        if self._heard_at is None:
-            self._heard_at = time.monotonic()
-            yield from self._verify()
+        yield from self.open()
         while not self.finished:
             key = self._jobs.key(self._job_id, "events")
-            found: Entries = yield Wait(key, self._seq, deadline.next_wait())
+            found: Entries = yield Wait(key, self._seq, deadline.next_wait(self._look_by))
             # In a long silence, Redis may have lost its last writes and another worker may
             # have written other events under the same numbers.
             unread = False
-            if not found or time.monotonic() - self._heard_at > _AWAY_SECONDS:
+            if not found or time.monotonic() > min(self._heard_at + _AWAY_SECONDS, self._look_by):
                 unread = yield from self._verify()
             self._heard_at = time.monotonic()
             if unread and not found:
@@ -82,6 +88,7 @@ class Reader:
         """Check that what was read still stands, and say whether there is more."""
         sighting = yield from self._jobs.look(self._job_id, self._seq)
         record = sighting.record
+        self._look_by = _next_look(record)
         if self._seen and (sighting.events_kept or not record.ended):
             if not sighting.event or parse_event(sighting.event) != self._seen:
                 raise journal_damaged(record.id)
@@ -111,9 +118,9 @@ def await_outcome(jobs: Jobs, job_id: str, timeout: float | None) -> Op[str]:
     deadline = Deadline(timeout, f"job {job_id} to end")
     while not (record := (yield from jobs.look(job_id)).record).ended:
         deadline.check()
-        seq = record.seq
-        while not deadline.passed:
-            found: Entries = yield Wait(jobs.key(job_id, "events"), seq, deadline.next_wait())
+        seq, key, look_by = record.seq, jobs.key(job_id, "events"), _next_look(record)
+        while not deadline.passed and time.monotonic() < look_by:
+            found: Entries = yield Wait(key, seq, deadline.next_wait(look_by))
             if not found or isinstance(parse_event(found[-1][1]), DoneEvent | ErrorEvent):
                 break
             seq = found[-1][0]
@@ -132,3 +139,8 @@ def await_record(jobs: Jobs, job_id: str, wait: float) -> Op[None]:
             yield Wait(jobs.key(job_id, "events"), 0, deadline.next_wait())
         else:
             return
+
+
+def _next_look(record: Record) -> float:
+    """When a reader must show itself again, to a job that has an `unread_timeout`."""
+    return time.monotonic() + record.unread / 4000 if record.unread else math.inf

@@ -27,6 +27,9 @@ class Record(BaseModel):
     """When to stop expecting a worker."""
     expires: int | None = None
     cancel: bool = False
+    unread: int | None = None
+    """How long it may go without a reader."""
+    read_by: int | None = None
     request: str | None = None
     """The request as JSON, if our client sent it. A stock client's is in its message."""
 
@@ -68,7 +71,7 @@ class Record(BaseModel):
 
     def cause_not_to_run(self) -> Cause | None:
         """Why the job must end now, even if a worker is ready for it."""
-        if self.cancel:
+        if self.cancel or (self.read_by is not None and self.now > self.read_by):
             return "cancelled"
         if self.started is None and self.expires is not None and self.now > self.expires:
             return Expired("expires: no worker started the job in time")

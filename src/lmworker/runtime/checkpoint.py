@@ -76,15 +76,19 @@ class Checkpoint:
         """Load the weights straight to a device, so that main memory need not hold them."""
         options = {"dtype": dtype, "device_map": device, **self._options}
         with self.explaining():
-            config = type(self.config())
-            sees = config in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-            whole = sees and (with_vision or config not in MODEL_FOR_CAUSAL_LM_MAPPING)
-            kind: Any = AutoModelForImageTextToText if whole else AutoModelForCausalLM
+            kind = self._kind(with_vision)
             model, report = kind.from_pretrained(self._source, output_loading_info=True, **options)
             # transformers fills missing weights at random, and such a model answers in nonsense.
             if missing := sorted(report["missing_keys"]):
                 raise self._fault(f"lacks {len(missing)} weights, such as {missing[0]}")
             return model.requires_grad_(False)
+
+    def parameter_count(self) -> int:
+        """How many weights it has. None is read or downloaded."""
+        trusted = self._options["trust_remote_code"]
+        with self.explaining(), torch.device("meta"):
+            model = self._kind(True).from_config(self.config(), trust_remote_code=trusted)
+            return int(model.num_parameters())
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -96,6 +100,12 @@ class Checkpoint:
         except Exception as error:
             log.debug("The load failed", exc_info=True)
             raise self._fault(self._cause(error)) from None
+
+    def _kind(self, with_vision: bool) -> Any:
+        config = type(self.config())
+        sees = config in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        whole = sees and (with_vision or config not in MODEL_FOR_CAUSAL_LM_MAPPING)
+        return AutoModelForImageTextToText if whole else AutoModelForCausalLM
 
     def _locate(self) -> tuple[str, Path]:
         """What to give transformers, and the folder in which the files will lie."""

@@ -4,6 +4,7 @@ import gc
 import logging
 
 import torch
+import transformers
 
 from lmworker.errors import ConfigError
 from lmworker.runtime.caches.folder import PromptCaches
@@ -35,6 +36,8 @@ _SAMPLE_TEXT = (
 
 def load(settings: Settings) -> Runtime:
     """Load the model, or raise a `ConfigError` that says what to change."""
+    if settings.log_format == "json":
+        _take_over_logs()
     if (name := registry.choose(settings)) != "torch":
         from lmworker.runtime.engines.remote import loading as remote
 
@@ -46,6 +49,14 @@ def load(settings: Settings) -> Runtime:
     runtime = _load(settings)
     gc.collect()  # a runner may have copied the weights, and modules refer to each other
     return runtime
+
+
+def _take_over_logs() -> None:
+    """These libraries print through handlers and progress bars of their own."""
+    transformers.logging.disable_progress_bar()
+    for name in ("transformers", "huggingface_hub", "torch"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [], True
 
 
 def _load(settings: Settings) -> Runtime:

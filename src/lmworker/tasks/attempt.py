@@ -15,6 +15,7 @@ from lmworker.journal.record import Cause, Record
 from lmworker.journal.steps import Argument, milliseconds
 from lmworker.plan import Plan
 from lmworker.runtime.generation import Generation
+from lmworker.tasks.meter import Meter
 
 Fate = Literal["ended", "handed_over", "fenced", "forgotten"]
 
@@ -35,8 +36,8 @@ class Attempt:
     Events stay in it until Redis has confirmed them, so a write can always be sent again.
     """
 
-    def __init__(self, record: Record, owner: str, marks: Collection[str]) -> None:
-        self.record, self.owner, self.marks = record, owner, marks
+    def __init__(self, record: Record, owner: str, marks: Collection[str], meter: Meter) -> None:
+        self.record, self.owner, self.marks, self._meter = record, owner, marks, meter
         self.plan = Plan.model_validate_json(record.plan) if record.plan else None
         self.answer = Answer()
         self.ending: Ending | None = None
@@ -52,6 +53,7 @@ class Attempt:
         self._fields: dict[str, Argument] = {}
         self._last_write = self._is_first_to_answer = False
         self._full_since: int | None = None
+        self._last_token: int | None = None
         self._lock = threading.RLock()
 
     @property
@@ -76,10 +78,14 @@ class Attempt:
             self._generation = generation
             if self.plan is not None:
                 self._add(ResumeEvent, worker=opening.worker, attempt=self.record.attempt)
+                self._meter.count(takeovers=1)
                 return True
             plan = self.plan = generation.plan
             self._fields.update(plan=plan.model_dump_json(), fingerprint=opening.fingerprint)
             self._note("started", self._now())
+            self._meter.time("request_queue_time_seconds", self._now() - self.record.created)
+            size = len(plan.prompt_ids)
+            self._meter.count(prompt_tokens=size, prefix_cache_queries=size)
             if opening.timeout:
                 self._note("deadline", self._now() + milliseconds(opening.timeout))
             facts = {"model": plan.model, "worker": opening.worker, "seed": plan.sampling.seed}
@@ -145,6 +151,9 @@ class Attempt:
         for name in write.fields:
             del self._fields[name]
         if write.ending:
+            self._meter.count(prefix_cache_hits=self.record.cached_tokens)
+            if write.ending.status == "done":
+                self._meter.time("e2e_request_latency_seconds", self._now() - self.record.created)
             self._settle("ended")
         elif verdict == "cancel":
             self.stop("cancelled")
@@ -155,6 +164,8 @@ class Attempt:
         if self._generation is None:
             return self._cause
         news = self._generation.take()
+        if news.token_ids:
+            self._time_tokens(len(news.token_ids))
         if news.token_ids and not self.answer.token_ids:
             self._note("first_token", self._now())
             self._is_first_to_answer = True
@@ -167,6 +178,14 @@ class Attempt:
             self._add(ChunkEvent, **news.fields(), **again)
             self.answer.extend(news)
         return news.cause
+
+    def _time_tokens(self, count: int) -> None:
+        before, self._last_token = self._last_token, self._now()
+        self._meter.count(generation_tokens=count)
+        if not self.answer.token_ids:
+            self._meter.time("time_to_first_token_seconds", self._last_token - self.record.created)
+        elif before is not None:
+            self._meter.time("inter_token_latency_seconds", self._last_token - before, count)
 
     def _conclude(self, cause: Cause) -> None:
         then = {"now": self._now(), "seq": self.record.seq + len(self._events)}

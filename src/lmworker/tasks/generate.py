@@ -15,6 +15,7 @@ from lmworker.runtime.runtime import Runtime
 from lmworker.settings import Settings
 from lmworker.tasks.arguments import Order, read_order
 from lmworker.tasks.attempt import Attempt, Opening
+from lmworker.tasks.meter import Meter
 from lmworker.tasks.turns import Turns
 from lmworker.tasks.writer import Writer
 
@@ -44,7 +45,7 @@ class GenerateTask:
         self.claims = Claims(settings, worker, runtime.model.fingerprint)
         self.jobs = self.claims.jobs
         self.writer = Writer(link, self.claims, settings.chunk_interval)
-        self.turns = Turns()
+        self.turns, self.meter = Turns(), Meter()
         self.failing = False
         """The engine is past use, so each job that is handed over counts it as a loss."""
 
@@ -64,7 +65,7 @@ class GenerateTask:
         if verdict == "mismatch":
             raise self._turn_down(record)
 
-        attempt = Attempt(record, bid.owner, bid.marks)
+        attempt = Attempt(record, bid.owner, bid.marks, self.meter)
         alone = record.losses >= LOSSES_OF_A_SUSPECT
         with self.writer.serving(attempt):
             with _ending_on_failure(attempt):

@@ -67,9 +67,9 @@ class Writer:
             attempt.leave()
         self.wake()
 
-    def run(self) -> None:
-        """Write for the rest of the process's life."""
-        while True:
+    def run(self, ended: threading.Event) -> None:
+        """Write until `ended`."""
+        while not ended.is_set():
             self._woken.wait(_POLL_SECONDS)
             self._woken.clear()
             try:

@@ -13,6 +13,7 @@ from celery.exceptions import SecurityWarning
 from celery.utils.nodenames import default_nodename, host_format
 from celery.worker import state
 
+from lmworker import logs
 from lmworker.errors import ConfigError, Unavailable
 from lmworker.settings import Settings
 from lmworker.worker.consumer import InlinePool
@@ -45,7 +46,7 @@ class Worker(worker.Worker):
             warnings.simplefilter("ignore", SecurityWarning)
             super().__init__(hostname=hostname, **{**options, **forced, "queues": self._queues})
         self.app.consumer = self.consumer
-        logging.getLogger("lmworker").setLevel(service.settings.log_level.upper())
+        logs.configure(service.settings, self.hostname)
         for name in _CHATTY:
             logging.getLogger(name).setLevel(logging.WARNING)
 
@@ -58,13 +59,14 @@ class Worker(worker.Worker):
 
     def start(self) -> None:
         service = self.app.service
-        self._on_stop_signals(lambda *_: os._exit(os.EX_OK))  # no job is held yet
+        self._on_stop_signals(self._quit)
         try:
             service.settings = self._with_options(service.settings)
             service.load(self.hostname)
         except (ConfigError, Unavailable) as error:
             log.error("%s", error.message)
             self.exitcode = os.EX_CONFIG if isinstance(error, ConfigError) else os.EX_UNAVAILABLE
+            self._sign_off()
             return
         self.pool.limit = service.runtime.engine.capacity
         closer = threading.Thread(target=self._close, name="closer", daemon=True)
@@ -99,6 +101,17 @@ class Worker(worker.Worker):
             return settings
         given = settings.model_dump(exclude_unset=True)
         return Settings.load({**given, "max_jobs": options["concurrency"]})
+
+    def _quit(self, *_: Any) -> None:
+        """No job is held yet. The thread that a signal interrupts may be reporting."""
+        leaving = threading.Thread(target=self._sign_off, daemon=True)
+        leaving.start()
+        leaving.join(1)
+        os._exit(os.EX_OK)
+
+    def _sign_off(self) -> None:
+        if reporter := getattr(self.app.service, "reporter", None):
+            reporter.close()
 
     def _ask_to_stop(self, number: int, _: Any) -> None:
         service = self.app.service

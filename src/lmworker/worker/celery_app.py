@@ -24,17 +24,18 @@ class App(Celery):
     """A Celery app whose worker serves one model."""
 
     service: Service
-    consumer: Consumer
+    consumer: Consumer | None = None
 
     @functools.cached_property
     def Worker(self) -> Any:
+        control.register()
         return self.subclass_with_self(Worker)
 
 
-def create_app(settings: Settings, load: Load = load_model) -> App:
+def create_app(settings: Settings, load: Load = load_model, **options: Any) -> App:
     """The app for these settings. Nothing is loaded or connected until its worker starts."""
     address, queue = Address.parse(settings.redis_url), Queue(settings.queue)
-    app = App("lmworker")
+    app = App("lmworker", **options)
     app.service = Service(settings, load)
     app.backend_cls = JournalBackend
     app.conf.update(
@@ -58,8 +59,6 @@ def create_app(settings: Settings, load: Load = load_model) -> App:
         worker_detect_quorum_queues=False,
         worker_disable_rate_limits=True,
         worker_redirect_stdouts=False,
-        worker_log_format="%(asctime)s %(levelname)s %(message)s",
     )
     register_tasks(app, app.service)
-    control.register()
     return app

@@ -12,18 +12,20 @@ from celery.worker import state as worker_state
 from lmworker.errors import EngineError, Error, Expired, InvalidRequest
 from lmworker.journal import calls, message
 from lmworker.journal.claims import Bid
+from lmworker.logs import without_content
 from lmworker.requests import CALLS
 from lmworker.results import Reply
 from lmworker.tasks.arguments import Order, read_order
 from lmworker.tasks.generate import Forgotten, NotHere
 from lmworker.tasks.text import run_text
 from lmworker.validation import digest
+from lmworker.worker.content import MOST_SHOWN, hide
 from lmworker.worker.delivery import Delivery, current_delivery
 from lmworker.worker.service import Service
 
 log = logging.getLogger(__name__)
 
-_HIDDEN = "(hidden)"
+_LOGGED = {"finish_reason", "prompt_tokens", "generation_tokens", "cached_tokens"}
 
 
 class Request(request.Request):
@@ -34,7 +36,9 @@ class Request(request.Request):
         return self.type != message.GENERATE and bool(super().revoked())
 
     def send_event(self, type: str, **fields: Any) -> None:
-        super().send_event(type, **{**fields, "result": _HIDDEN} if "result" in fields else fields)
+        super().send_event(
+            type, **fields if self.app.service.settings.log_content else hide(fields)
+        )
 
 
 def register_tasks(app: Any, service: Service) -> None:
@@ -46,7 +50,7 @@ def register_tasks(app: Any, service: Service) -> None:
             "run": lambda task, work=work: work(task, service, current_delivery.get()),
             "Request": Request,
             "throws": (Error,),
-            "resultrepr_maxsize": 1,
+            "resultrepr_maxsize": MOST_SHOWN if service.settings.log_content else 1,
         }
         app.register_task(type(method, (Task,), members)())
 
@@ -55,10 +59,18 @@ def _generate(task: Any, service: Service, delivery: Delivery) -> Any:
     if not delivery.is_job:
         raise InvalidRequest("task_id: should be 1 to 128 letters, digits, '-', '_' or '.'")
     order = _order(service, delivery)
+    if service.settings.log_content:
+        log.info("Job %s asks: %s", delivery.task_id, task.request.kwargsrepr)
     try:
         outcome = service.generate.run(_bid(delivery, order), order, delivery.time_limit)
-    except Expired as error:
-        raise _revoked(task, str(error), expired=True) from None
+    except Error as error:
+        said = str(error) if service.settings.log_content else without_content(str(error))
+        log.warning(
+            "Job %s failed: %s", delivery.task_id, said, extra={"facts": {"code": error.code}}
+        )
+        if isinstance(error, Expired):
+            raise _revoked(task, str(error), expired=True) from None
+        raise
     except Forgotten:
         raise _revoked(task, "forgotten", expired=False) from None
     except NotHere as elsewhere:
@@ -68,7 +80,11 @@ def _generate(task: Any, service: Service, delivery: Delivery) -> Any:
         "Job %s: %s after %d + %d tokens, in %.1f s",
         *(delivery.task_id, outcome.finish_reason, outcome.prompt_tokens),
         *(outcome.generation_tokens, outcome.timings.total_seconds),
+        extra={"facts": outcome.model_dump(include=_LOGGED) | outcome.timings.model_dump()},
     )
+    if service.settings.log_content:
+        answer = outcome.model_dump_json(include={"text", "reasoning", "tool_calls"})
+        log.info("Job %s answers: %s", delivery.task_id, answer[:MOST_SHOWN])
     if outcome.finish_reason == "cancelled":
         raise _revoked(task, "cancelled", expired=False)
     return outcome.model_dump()
@@ -102,7 +118,8 @@ def _revoked(task: Any, reason: str, expired: bool) -> Ignore:
     error, context = TaskRevokedError(reason), task.request
     options = {"request": context, "state": states.REVOKED, "call_errbacks": False}
     task.backend.mark_as_failure(context.id, error, **options)
-    if (dispatcher := task.app.consumer.event_dispatcher) and dispatcher.enabled:
+    dispatcher = task.app.consumer and task.app.consumer.event_dispatcher
+    if dispatcher and dispatcher.enabled:
         facts = {"terminated": not expired, "signum": None, "expired": expired}
         dispatcher.send("task-revoked", uuid=context.id, **facts)
     return Ignore()

@@ -1,14 +1,13 @@
 """Celery's consumer, with its remote control and events, but fed by our lanes."""
 
 import contextlib
-import logging
 from collections.abc import Callable
 from typing import Any
 
 from celery.concurrency.base import BasePool, apply_target
 from celery.worker import consumer, state
 
-log = logging.getLogger(__name__)
+from lmworker.worker.content import shown_request
 
 _SUBSCRIBE_SECONDS = 0.02
 _LISTEN_SECONDS = 0.25
@@ -24,6 +23,21 @@ class InlinePool(BasePool):
     def terminate_job(self, pid: int, signal: int | None = None) -> None:
         """Never a signal: every task shares the process with the model."""
 
+    def _get_info(self) -> dict[str, Any]:
+        """Flower opens a worker's page with this table."""
+        report = self.app.service.reporter.describe()
+        return {
+            "model": report.model,
+            "engine": report.engine,
+            "device": report.place,
+            "queue": report.queue,
+            "state": report.state,
+            "running-jobs": report.running,
+            "max-concurrency": report.capacity,
+            "KV-use": "unknown" if report.kv_usage is None else f"{report.kv_usage:.0%}",
+            "tokens-per-second": round(report.tokens_per_second, 1),
+        }
+
 
 class Consumer(consumer.Consumer):
     """kombu carries only control commands here. `journal.queue` says why not tasks too."""
@@ -31,10 +45,11 @@ class Consumer(consumer.Consumer):
     def loop(self, _: Any, connection: Any, *__: Any) -> None:
         """Listen until Celery stops, or loses its connection and calls this again."""
         handler = self.create_task_handler()
-        self.app.service.open(lambda delivery: handler(delivery.for_celery()))
+        service = self.app.service
         # kombu subscribes at its first wait, and a command that is sent before then is lost.
         with contextlib.suppress(TimeoutError):
             connection.drain_events(timeout=_SUBSCRIBE_SECONDS)
+        service.open(lambda each: handler(each.for_celery(shown_request(service, each))))
         self.on_ready()
         while self.connection:
             state.maybe_shutdown()

@@ -1,5 +1,6 @@
-"""Celery's revoke commands, as cancellation. Its own cannot stop a task on a thread."""
+"""Celery's remote commands, for a pool of threads on which its own do nothing."""
 
+import logging
 from typing import Any
 
 from celery.utils.functional import maybe_list
@@ -7,7 +8,10 @@ from celery.worker import state as worker_state
 from celery.worker.control import control_command, nok, ok
 
 from lmworker.journal.message import id_mark, stamp_marks
+from lmworker.settings.worker import MOST_JOBS
 from lmworker.worker.delivery import is_job_id
+
+log = logging.getLogger(__name__)
 
 
 def register() -> None:
@@ -18,6 +22,8 @@ def register() -> None:
     )
     control_command(variadic="headers", signature="[key=value ...]")(revoke_by_stamped_headers)
     control_command()(shutdown)
+    for command in (pool_grow, pool_shrink):
+        control_command(args=[("n", int)], signature="[N=1]")(command)
     for name in ("time_limit", "rate_limit"):
         control_command(name=name)(_refuse)
 
@@ -53,6 +59,29 @@ def shutdown(state: Any, **_: Any) -> Any:
     """Drain and exit, as on SIGTERM."""
     state.app.service.stopping.set()
     return ok("draining")
+
+
+def pool_grow(state: Any, n: int = 1, **_: Any) -> Any:
+    """Take this many more jobs at once."""
+    return _resize(state, int(n))
+
+
+def pool_shrink(state: Any, n: int = 1, **_: Any) -> Any:
+    """Take this many fewer jobs at once. Those that are running go on."""
+    return _resize(state, -int(n))
+
+
+def _resize(state: Any, change: int) -> Any:
+    service = state.app.service
+    lane, engine = service.lanes[0], service.runtime.engine
+    most = MOST_JOBS if engine.is_elastic else engine.capacity
+    if (limit := lane.limit + change) < 1:
+        return nok(f"it takes {lane.limit} jobs at once; to take none, cancel its consumer")
+    if limit > most:
+        return nok(f"it takes {lane.limit} jobs at once, and its engine runs at most {most}")
+    lane.limit = limit
+    log.info("Taking %d jobs at once", limit)
+    return ok(f"taking {limit} jobs at once")
 
 
 def _refuse(state: Any, **_: Any) -> Any:

@@ -11,13 +11,14 @@ from kombu.message import Message
 
 from lmworker.errors import Error, InvalidRequest, TooLarge
 from lmworker.journal.message import GENERATE
-from lmworker.requests import JOB_ID
+from lmworker.requests import CALLS, JOB_ID
 from lmworker.settings import Settings
 
 # JSON's escapes can triple a text, Base64 adds a third, and a chain's other tasks come along.
 _BODY_PER_REQUEST_BYTE = 5
 _BODY_SLACK = 2**20
-_KEPT_FROM_CELERY = ("argsrepr", "kwargsrepr", "compression", "eta", "timelimit")
+_KEPT_FROM_CELERY = ("compression", "eta", "timelimit")
+_OURS = {GENERATE, *(f"lmworker.{method}" for method in CALLS)}
 
 
 def is_job_id(value: Any) -> bool:
@@ -61,12 +62,14 @@ class Delivery:
         given = limits if isinstance(limits, list) else []
         return min((s for s in given if isinstance(s, int | float) and 0 < s < 1e9), default=None)
 
-    def for_celery(self) -> Message:
-        """The message without its arguments, which Celery would put in its logs and events."""
-        is_builtin = self.task.startswith("celery.")
-        body = [self.args, self.kwargs, self._embed] if is_builtin else [[], {}, self._embed]
+    def for_celery(self, shown: str) -> Message:
+        """The message with `shown` for its arguments, which Celery puts in its logs and events."""
+        body: list[Any] = [[], {}, self._embed if self.task in _OURS else {}]
+        if self.task.startswith("celery."):
+            body = [self.args, self.kwargs, self._embed]
         # Celery would check `expires` again at each redelivery of a job that has started.
         hidden = (*_KEPT_FROM_CELERY, *(["expires"] if self.is_job or self.refusal else []))
+        headers = {name: value for name, value in self.headers.items() if name not in hidden}
         return Message(
             json.dumps(body),
             delivery_tag=self.tag,
@@ -74,7 +77,7 @@ class Delivery:
             content_encoding="utf-8",
             delivery_info=self.properties.get("delivery_info"),
             properties=self.properties,
-            headers={name: value for name, value in self.headers.items() if name not in hidden},
+            headers={**headers, "argsrepr": "()", "kwargsrepr": shown},
             channel=self,
         )
 

@@ -1,6 +1,7 @@
 """Renews the messages that this worker holds, and requeues those of workers that have died."""
 
 import logging
+import threading
 import time
 from collections.abc import Sequence
 
@@ -14,15 +15,17 @@ log = logging.getLogger(__name__)
 _BEATS_PER_LEASE = 10
 
 
-def beat(link: Link, lanes: Sequence[Lane], task: GenerateTask, lease: float) -> None:
-    """Beat for the rest of the process's life. `link` must not retry, and the first lane has jobs.
+def beat(
+    link: Link, lanes: Sequence[Lane], task: GenerateTask, lease: float, ended: threading.Event
+) -> None:
+    """Beat until `ended`. `link` must not retry, and the first lane has jobs.
 
     When Redis has been away, every lease has lapsed though no worker has died. So a beat
     requeues only what had lapsed by the beat before, and after a gap nothing for a whole lease.
     """
     redis_time, heard, wary_until = 0, time.monotonic(), 0.0
     away = False
-    while True:
+    while not ended.is_set():
         if time.monotonic() - heard > lease / 2:
             wary_until = time.monotonic() + lease
         lapsed_by = redis_time if time.monotonic() > wary_until else 0
@@ -40,4 +43,5 @@ def beat(link: Link, lanes: Sequence[Lane], task: GenerateTask, lease: float) ->
             if away:
                 log.warning("Redis is back")
             away, heard = False, time.monotonic()
-        time.sleep(lease / _BEATS_PER_LEASE)
+        ended.wait(lease / _BEATS_PER_LEASE)
+    link.close()

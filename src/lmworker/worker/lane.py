@@ -10,8 +10,9 @@ from lmworker.errors import InvalidRequest, Unavailable
 from lmworker.journal.link import Link
 from lmworker.journal.message import NEED_THE_ENGINE
 from lmworker.journal.queue import Queue
+from lmworker.logs import current_job
 from lmworker.settings import Settings
-from lmworker.worker.delivery import Delivery, current_delivery
+from lmworker.worker.delivery import Delivery, current_delivery, is_job_id
 
 log = logging.getLogger(__name__)
 
@@ -119,6 +120,7 @@ class Lane:
         if delivery.eta and delivery.eta > now:
             return (delivery.eta - now) / 1000, self.queue
         current_delivery.set(delivery)
+        current_job.set(delivery.task_id if is_job_id(delivery.task_id) else None)
         try:
             handle(delivery)
         except Exception:

@@ -1,6 +1,7 @@
 """A worker's life apart from Celery: one load, its threads, and its ways of stopping."""
 
 import gc
+import itertools
 import logging
 import math
 import os
@@ -8,12 +9,15 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import ExitStack
 from typing import Any
 
+from lmworker import gpu_claims, gpus
 from lmworker.errors import ConfigError
 from lmworker.journal.jobs import Jobs
 from lmworker.journal.link import Link
 from lmworker.journal.steps import ping
+from lmworker.reports import State
 from lmworker.runtime.engines.remote.base import EngineLost
 from lmworker.runtime.runtime import Runtime
 from lmworker.settings import Settings
@@ -22,6 +26,7 @@ from lmworker.tasks.prefill import PrefillTask
 from lmworker.worker.delivery import Delivery
 from lmworker.worker.heartbeat import beat
 from lmworker.worker.lane import Lane
+from lmworker.worker.reporter import Reporter
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +55,7 @@ class Service:
     runtime: Runtime
     generate: GenerateTask
     prefill: PrefillTask
+    reporter: Reporter
 
     def __init__(self, settings: Settings, load: Load) -> None:
         self.settings, self._load = settings, load
@@ -61,12 +67,32 @@ class Service:
         self.hurried = False
         """The drain should skip what is left of the grace period."""
         self.exit_code = os.EX_OK
-        self._steps = 0
+        self._steps = self._stalled_ticks = 0
         self._opened = False
+        self._before_opening: State = "loading"
+        self._ended = threading.Event()
+        self.threads: list[threading.Thread] = []
+
+    @property
+    def state(self) -> State:
+        """A step counts as stuck here well before the worker gives up on it."""
+        if not self._opened:
+            return self._before_opening
+        if self._stalled_ticks * _TICK_SECONDS > self.settings.step_timeout / 5:
+            return "stuck"
+        return (
+            "draining" if self.stopping.is_set() else "paused" if self.lanes[0].paused else "ready"
+        )
 
     def load(self, name: str) -> None:
         """Reach Redis and load the model, or raise."""
+        self.reporter = Reporter(self, name)
         self.link.run(ping())
+        self._tell()
+        self._spawn("reporter", self.reporter.keep_posting)
+        self._spawn("health", self.reporter.keep_writing)
+        if self.settings.claims_dir or self.settings.gpus_per_worker > 1:
+            self._take_gpus()
         loaded: Future[None] = Future()
         self._engine = self._spawn("engine", self._load_and_run, name, loaded)
         loaded.result()
@@ -77,11 +103,13 @@ class Service:
             return
         self._opened = True
         impatient = Link(self.settings.redis_url, self.settings.key_prefix, patience=0)
-        self._spawn("heartbeat", beat, impatient, self.lanes, self.generate, self.settings.lease)
-        self._spawn("writer", self.generate.writer.run)
+        lease = self.settings.lease
+        self._spawn("heartbeat", beat, impatient, self.lanes, self.generate, lease, self._ended)
+        self._spawn("writer", self.generate.writer.run, self._ended)
         self._spawn("watchdog", self._watch)
         for lane in self.lanes:
             self._spawn(lane.queue.name, lane.run, handle)
+        self._tell()
 
     def drain(self) -> bool:
         """Finish what fits in the grace period, and hand the rest over. False if stuck."""
@@ -98,7 +126,35 @@ class Service:
         if not all(lane.wait_until_empty(_HAND_OVER_SECONDS) for lane in self.lanes):
             log.warning("Could not hand every job over; they move on when their leases lapse")
         self._engine.join(1 if self.exit_code else _HAND_OVER_SECONDS)
+        self._ended.set()
+        self.reporter.close()
         return not self._engine.is_alive()
+
+    def _tell(self) -> None:
+        self.reporter.write()
+        self.reporter.post()
+
+    def _take_gpus(self) -> None:
+        """This must come before torch starts CUDA, which reads the variable once."""
+        groups, folder = gpu_claims.groups(self.settings), self.settings.claims_dir
+        if not groups:
+            log.warning("No GPU is in use here, so claims_dir does not apply")
+            return
+        for group in itertools.cycle(groups):
+            self._claim = gpu_claims.claim(folder.expanduser(), group) if folder else ExitStack()
+            if self._claim:
+                break
+            if group is groups[-1]:
+                if self._before_opening != "standby":
+                    log.warning(
+                        "Other workers have claimed every GPU; waiting for one to come free"
+                    )
+                self._before_opening = "standby"
+                time.sleep(_TICK_SECONDS)
+        self._before_opening = "loading"
+        os.environ[gpus.VISIBLE], device = gpu_claims.pinned(group)
+        self.settings = self.settings.model_copy(update={"device": device})
+        log.info("Took %s", " and ".join(f"GPU {gpu.number} ({gpu.uuid})" for gpu in group))
 
     def _load_and_run(self, name: str, loaded: Future[None]) -> None:
         # One thread does both, because each thread that calls torch gets its own OpenMP team.
@@ -127,11 +183,12 @@ class Service:
 
     def _watch(self) -> None:
         """Counts its own ticks, not the clock, so that a frozen process is not a stuck engine."""
-        seen, ticks = self._steps, 0
-        while ticks * _TICK_SECONDS < self.settings.step_timeout:
-            time.sleep(_TICK_SECONDS)
-            ticks = ticks + 1 if self._steps == seen and self.runtime.engine.busy else 0
-            seen = self._steps
+        seen = self._steps
+        while self._stalled_ticks * _TICK_SECONDS < self.settings.step_timeout:
+            if self._ended.wait(_TICK_SECONDS):
+                return
+            is_stalled = self._steps == seen and self.runtime.engine.busy
+            self._stalled_ticks, seen = (self._stalled_ticks + 1) * is_stalled, self._steps
         log.critical(
             "An engine step has taken over %g s (step_timeout)", self.settings.step_timeout
         )
@@ -154,4 +211,5 @@ class Service:
 
         thread = threading.Thread(target=guarded, name=name, daemon=True)
         thread.start()
+        self.threads.append(thread)
         return thread

@@ -2,7 +2,7 @@
 local id, digest, request, mark = argument(), argument(), argument(), argument()
 local queue, list, ticket = argument(), argument(), argument()
 local expires, keep_events, keep_result = argument(), argument(), argument()
-local max_length = tonumber(argument())
+local unread, max_length = argument(), tonumber(argument())
 local lists = arguments(argument())
 
 if load(id) then
@@ -19,5 +19,11 @@ redis.call('DEL', mark_key(mark), state_key(id))
 redis.call('HSET', record_key(id), 'digest', digest, 'request', request, 'queue', queue,
   'list', list, 'ticket', ticket, 'expires', whole(now + expires))
 overdue_at(job, now + expires)
+if unread ~= '0' then
+  job.unread = unread
+  redis.call('HSET', record_key(id), 'unread', unread)
+  note_reader(job)
+end
+know_queue(queue)
 redis.call('LPUSH', list, ticket)
 return 'ok'

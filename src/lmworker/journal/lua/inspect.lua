@@ -1,5 +1,10 @@
--- A job's record without its large fields, and the text of one of its events.
+-- A job's record without its large fields, and the text of one of its events. Looking is reading.
 local id, seq = argument(), argument()
+local job = load(id)
+if job and job.unread and not job.ended then
+  even_when_full()
+  note_reader(job)
+end
 local fields = {}
 for _, name in ipairs(redis.call('HKEYS', record_key(id))) do
   if name ~= 'request' and name ~= 'plan' and name ~= 'ticket' and name ~= 'outcome' then

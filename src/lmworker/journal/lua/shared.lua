@@ -26,6 +26,12 @@ local function taken_key(queue) return prefix .. ':queue:' .. queue .. ':taken' 
 local function due_key(queue) return prefix .. ':queue:' .. queue .. ':due' end
 
 local function model_key(queue, model) return prefix .. ':queue:' .. queue .. ':model:' .. model end
+local function outcomes_key(queue) return prefix .. ':queue:' .. queue .. ':outcomes' end
+local function arrivals_key(list) return prefix .. ':queue:' .. list .. ':arrivals' end
+local workers_key, workers_due_key = prefix .. ':fleet:workers', prefix .. ':fleet:due'
+local queues_key = prefix .. ':fleet:queues'
+local MONTH = 30 * 86400
+
 -- Holds a time since which Redis has not lost its data.
 local since_key = prefix .. ':since'
 
@@ -34,7 +40,8 @@ local since_key = prefix .. ':since'
 local function even_when_full() redis.call('DEL', prefix .. ':nothing') end
 
 -- The small fields of a job's record, or nil.
-local FIELDS = {'status', 'seq', 'owner', 'lease', 'cancel', 'keep_events', 'keep_result', 'quiet'}
+local FIELDS = {'status', 'seq', 'owner', 'lease', 'cancel', 'keep_events', 'keep_result', 'quiet',
+  'unread', 'read_by'}
 local function load(id)
   local values = redis.call('HMGET', record_key(id), unpack(FIELDS))
   if not values[1] then return nil end
@@ -65,7 +72,7 @@ end
 local function hold(job, owner, lease, takeover_wait)
   redis.call('HSET', record_key(job.id), 'owner', owner, 'lease', whole(now + lease))
   overdue_at(job, now + lease + takeover_wait)
-  redis.call('SET', since_key, redis.call('GET', since_key) or whole(now), 'EX', 30 * 86400)
+  redis.call('SET', since_key, redis.call('GET', since_key) or whole(now), 'EX', MONTH)
 end
 
 local function append(job, event)
@@ -86,8 +93,24 @@ local function withdraw_ticket(id)
   return ticket[1] and redis.call('LREM', ticket[1], 1, ticket[2]) > 0
 end
 
-local function finish(job, status, outcome, state)
+local function know_queue(queue)
+  redis.call('ZADD', queues_key, whole(now), queue)
+  redis.call('EXPIRE', queues_key, MONTH)
+end
+
+-- Give a job that must be read more time.
+local function note_reader(job)
+  job.read_by = now + job.unread
+  redis.call('HSET', record_key(job.id), 'read_by', whole(job.read_by))
+end
+
+local function finish(job, status, outcome, state, reason)
   local record = record_key(job.id)
+  local queue = redis.call('HGET', record, 'queue')
+  if queue then
+    redis.call('HINCRBY', outcomes_key(queue), reason, 1)
+    redis.call('EXPIRE', outcomes_key(queue), MONTH)
+  end
   redis.call('HSET', record, 'status', status, 'outcome', outcome)
   redis.call('HDEL', record, 'request', 'ticket', 'list', 'plan')
   redis.call('PEXPIRE', record, whole(math.max(job.keep_events, job.keep_result)))

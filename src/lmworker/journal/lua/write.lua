@@ -26,7 +26,10 @@ local function write()
   if job.owner ~= owner then return {'fenced', job.seq} end
   if job.ended then return {'ok', job.seq} end
 
-  local verdict = job.cancel and 'cancel' or 'ok'
+  -- A lapsed lease suggests that Redis has been away, and then nobody could read.
+  if job.unread and not job.held then note_reader(job) end
+  local is_unread = job.unread and tonumber(job.read_by) < now
+  local verdict = (job.cancel or is_unread) and 'cancel' or 'ok'
   local is_new = job.seq == 0
   if job.seq < written then
     verdict = 'damaged'

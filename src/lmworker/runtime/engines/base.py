@@ -11,6 +11,8 @@ class Engine(Protocol):
 
     capacity: int
     """How many jobs to run at once."""
+    is_elastic: bool
+    """It would run more than `capacity` at once, and not just queue them."""
     context_length: int
     features: dict[str, bool]
     busy: bool
@@ -19,6 +21,10 @@ class Engine(Protocol):
     @property
     def saturated(self) -> bool:
         """A job is waiting for memory, so another would only wait too."""
+
+    @property
+    def kv_usage(self) -> float | None:
+        """The share of its KV memory that running jobs hold, if it knows."""
 
     def submit(self, generation: Generation) -> None:
         """Start on a generation. Any thread may call this."""

@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 class SequentialEngine(Inbox):
     """`generate()` keeps the model's state, and our sampler chooses every token."""
 
-    saturated = False
+    saturated = is_elastic = False
+    kv_usage = None
 
     def __init__(self, model: Any, context_length: int, sight: Sight | None) -> None:
         super().__init__()

@@ -32,6 +32,8 @@ class _Abandoned(Exception):
 class BatchedEngine(Inbox):
     """Jobs join and leave at every step."""
 
+    is_elastic = True
+
     def __init__(
         self,
         runner: Runner,
@@ -57,6 +59,11 @@ class BatchedEngine(Inbox):
     def saturated(self) -> bool:
         """Whether a job is waiting for pages."""
         return self.scheduler.short_of_pages
+
+    @property
+    def kv_usage(self) -> float:
+        """Pages that only wait to be reused count as free."""
+        return 1 - self.scheduler.table.free / self.scheduler.table.size
 
     @torch.inference_mode()
     def run(self, on_step: Callable[[], None]) -> None:

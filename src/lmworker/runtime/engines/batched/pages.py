@@ -21,7 +21,7 @@ class PageTable:
     """
 
     def __init__(self, count: int, share: bool = True) -> None:
-        self.shares = share
+        self.size, self.shares = count, share
         self._users = [0] * count
         self._blank = list(reversed(range(count)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first

@@ -19,7 +19,7 @@ _CHECK_SECONDS = 1
 class Driver:
     """`loop` is the one on which the engine started."""
 
-    saturated = False
+    saturated = is_elastic = False
 
     def __init__(
         self,
@@ -33,6 +33,11 @@ class Driver:
         self.busy = self._stopped = self._has_news = False
         self._arrivals: asyncio.Queue[Generation | None] = asyncio.Queue()
         self._tasks: dict[asyncio.Task[None], Generation] = {}
+
+    @property
+    def kv_usage(self) -> float | None:
+        """What the engine last said."""
+        return self.engine.kv_usage
 
     def submit(self, generation: Generation) -> None:
         """Start on a generation."""

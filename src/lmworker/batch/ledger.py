@@ -1,0 +1,111 @@
+"""The output file, which is also the record of what is done."""
+
+import fcntl
+import json
+import os
+import shutil
+import sqlite3
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from lmworker.batch.lines import read_lines
+from lmworker.errors import ConfigError, Conflict, InvalidRequest
+
+FORMAT = 1
+_OPENING = '{"v": '
+_OTHER_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+class Ledger(ExitStack):
+    """Opening it keeps the results that are there, and drops the errors, to be tried again."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path = path.resolve()
+        # With no name, SQLite keeps a few megabytes in memory and the rest in a temporary file.
+        self._index = self.enter_context(closing(sqlite3.connect("")))
+        self._index.execute("CREATE TABLE done (id TEXT PRIMARY KEY, request TEXT)")
+        self._index.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, line INTEGER)")
+        try:
+            with self._explaining():
+                self._open()
+        except BaseException:
+            self.close()
+            raise
+
+    def has(self, custom_id: str, request: str, line: int) -> bool:
+        """Whether a row has its result. Raises if another row or request has its id."""
+        ask = self._index.execute
+        if earlier := ask("SELECT line FROM seen WHERE id = ?", [custom_id]).fetchone():
+            raise InvalidRequest(f"custom_id: {custom_id[:64]!r} is on line {earlier[0]} too")
+        ask("INSERT INTO seen VALUES (?, ?)", [custom_id, line])
+        done = ask("SELECT request FROM done WHERE id = ?", [custom_id]).fetchone()
+        if done and done[0] != request:
+            raise Conflict(
+                f"custom_id: the output has a result for {custom_id[:64]!r} from another request; "
+                "delete that line, or give another --output"
+            )
+        return bool(done)
+
+    def write(self, entry: dict[str, Any]) -> None:
+        """Add a line, at once."""
+        text = json.dumps({"v": FORMAT, **entry}, ensure_ascii=False)
+        with self._explaining():
+            self._file.write(text.translate(_OTHER_BREAKS) + "\n")
+            self._file.flush()
+
+    def _open(self) -> None:
+        if self.path.exists() and not self.path.is_file():
+            raise ConfigError(f"--output: {self.path} should be a plain file")
+        self._file = self._locked(self.path)
+        if not self.path.stat().st_size:
+            return
+        draft = self.path.with_name(f".{self.path.name}.draft")
+        try:
+            draft.unlink(missing_ok=True)
+            self._file = self._locked(draft)
+            shutil.copymode(self.path, draft)
+            self._file.writelines(self._results())
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            draft.replace(self.path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _results(self) -> Iterator[str]:
+        for number, text in read_lines(self.path, "utf-8", sys.maxsize - 1):
+            try:
+                entry = json.loads(text)
+            except ValueError:
+                if text.startswith(_OPENING) or _OPENING.startswith(text.strip()):
+                    continue  # a kill cut it short
+                entry = None
+            match entry:
+                case {"v": int(version)} if version > FORMAT:
+                    raise ConfigError(f"--output: {self.path} is from a later release of lmworker")
+                case {"v": int(), "custom_id": str(key), "request_hash": request, "error": error}:
+                    if not error:
+                        self._index.execute("REPLACE INTO done VALUES (?, ?)", [key, request])
+                        yield text + "\n"
+                case _:
+                    raise ConfigError(
+                        f"--output: line {number} of {self.path} is not one of lmworker's results, "
+                        "so the file is left as it is"
+                    )
+
+    def _locked(self, path: Path) -> TextIO:
+        file = self.enter_context(path.open("a", encoding="utf-8", errors="backslashreplace"))
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return file
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except BlockingIOError:
+            raise ConfigError(f"--output: another run is writing to {self.path}") from None
+        except OSError as error:
+            raise ConfigError(f"--output: cannot write {self.path}: {error.strerror}") from None

@@ -1,0 +1,53 @@
+"""A file's lines, in constant memory."""
+
+import functools
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import webencodings
+
+from lmworker.errors import ConfigError
+
+_BLOCK = 2**16
+
+
+class Line(NamedTuple):
+    """Its text has no line end. Bytes that are no text are lone surrogates in it."""
+
+    number: int
+    text: str
+
+
+def read_lines(path: Path, encoding: str, longest: int) -> Iterator[Line]:
+    """A byte-order mark outranks `encoding`. A line is cut just past `longest` characters."""
+    number, size, held = 0, 0, list[str]()
+    for block in _blocks(path, encoding):
+        *ends, rest = block.split("\n")
+        for end in ends:
+            number += 1
+            # Files that were joined have a mark at each seam.
+            yield Line(number, "".join([*held, end])[: longest + 1].removeprefix("\ufeff"))
+            size, held = 0, []
+        if size <= longest:
+            size += len(rest)
+            held.append(rest)
+    if last := "".join(held).removesuffix("\x1a"):  # DOS's end of file
+        yield Line(number + 1, last[: longest + 1].removeprefix("\ufeff"))
+
+
+def _blocks(path: Path, encoding: str) -> Iterator[str]:
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    try:
+        with path.open("rb") as file:
+            blocks = iter(functools.partial(file.read, _BLOCK), b"")
+            texts, _ = webencodings.iter_decode(blocks, encoding, "surrogateescape")
+            yield from map(newlines.decode, texts)
+            yield newlines.decode("", final=True)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not {error.encoding} text; save it as UTF-8") from None
+    except LookupError:
+        raise ConfigError(f"encoding: {encoding!r} is unknown; try windows-1252") from None

@@ -1,0 +1,151 @@
+"""The requests in a file of any of the three formats."""
+
+import difflib
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lmworker.batch.lines import Line, read_lines
+from lmworker.batch.table import FIELDS, Table, plain, value_of
+from lmworker.errors import ConfigError, Error, InvalidRequest, TooLarge
+from lmworker.openai_api.orders import CHAT, COMPLETIONS
+
+FORMATS = ("jsonl", "csv", "text")
+_BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
+_NO_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+@dataclass
+class Row:
+    """Without a `custom_id` of its own, it has its place among the rows, from 1."""
+
+    line: int
+    custom_id: str
+    fields: dict[str, Any] = field(default_factory=dict)
+    url: str | None = None
+    """The route, if it is one of OpenAI's lines."""
+    columns: dict[str, str] = field(default_factory=dict)
+    """The cells that mean nothing to a request."""
+    error: Error | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, and how to read it."""
+
+    path: Path
+    longest: int
+    format: str | None = None
+    encoding: str = "utf-8"
+    prompt_column: str = "prompt"
+    system: str | None = None
+    raw: bool = False
+
+    @property
+    def kind(self) -> str:
+        """One of `FORMATS`."""
+        return self.format or _BY_SUFFIX.get(self.path.suffix.lower(), "text")
+
+    def check(self) -> list[str]:
+        """Refuse a file that is wrong as a whole, and return what else its user should know."""
+        if self.kind == "jsonl" and (self.system or self.raw):
+            raise ConfigError("--system and --raw do not apply to JSON Lines, which say it all")
+        if self.kind != "csv" and self.prompt_column != "prompt":
+            raise ConfigError("--prompt-column applies to CSV; give --format csv")
+        first = next((text.strip() for _, text in self._lines() if text.strip()), None)
+        if first is None:
+            raise ConfigError(f"{self.path} is empty")
+        if "\0" in first:
+            raise ConfigError(f"{self.path} is not text; save it as CSV or text, in UTF-8")
+        if self.kind == "jsonl" and (first.startswith("[") or first == "{"):
+            raise ConfigError(f"{self.path} should have one whole JSON object on each line")
+        if self.kind == "text" and not self.format and re.fullmatch(r'\{\s*".*\}', first):
+            raise ConfigError(f"{self.path} looks like JSON Lines; give --format jsonl or text")
+        names = self._table().names if self.kind == "csv" else []
+        known = {*FIELDS, plain(self.prompt_column), "custom_id", "system"}
+        return [
+            f"The column {name!r} is only copied to the output. Did you mean {close!r}?"
+            for name in names
+            if plain(name) not in known
+            for close in difflib.get_close_matches(plain(name), known, 1, 0.8)
+        ]
+
+    def __iter__(self) -> Iterator[Row]:
+        """A bad row has its error, and the rest still come."""
+        records: Iterator[tuple[Line, Any]] = (
+            iter(self._table())
+            if self.kind == "csv"
+            else ((line, line.text) for line in self._lines() if line.text.strip())
+        )
+        readers: dict[str, Any] = {"jsonl": _read_json, "csv": self._read_cells}
+        read = readers.get(self.kind, self._read_prompt)
+        for place, (line, content) in zip(itertools.count(1), records):
+            row = Row(line.number, str(place))
+            try:
+                self._check_text(line.text)
+                if isinstance(content, Error):
+                    raise content
+                read(row, content)
+            except Error as error:
+                row.error = error
+            yield row
+
+    def _lines(self) -> Iterator[Line]:
+        return read_lines(self.path, self.encoding, self.longest)
+
+    def _table(self) -> Table:
+        return Table(self._lines(), self.prompt_column, self.longest)
+
+    def _check_text(self, text: str) -> None:
+        if len(text) > self.longest:
+            raise TooLarge(f"longer than {self.longest} characters (max_request_bytes)")
+        if _NO_TEXT.search(text):
+            raise InvalidRequest(
+                f"not {self.encoding} text; save the file as UTF-8, or give --encoding, "
+                "such as windows-1252"
+            )
+
+    def _read_prompt(self, row: Row, prompt: str, system: str | None = None) -> None:
+        system = system or self.system
+        if self.raw and system:
+            raise InvalidRequest("system: needs the chat template, which --raw leaves out")
+        opening = [{"role": "system", "content": system}] if system else []
+        asked = [*opening, {"role": "user", "content": prompt.strip()}]
+        row.fields |= {"prompt": prompt} if self.raw else {"messages": asked}
+
+    def _read_cells(self, row: Row, cells: dict[str, str]) -> None:
+        filled = {plain(name): cell for name, cell in cells.items() if cell.strip()}
+        prompt, system = filled.pop(plain(self.prompt_column), None), filled.pop("system", "")
+        own_id = "custom_id" if "custom_id" in map(plain, cells) else "id"
+        row.custom_id = filled.pop(own_id, row.custom_id).strip()
+        row.columns = {n: c.strip() for n, c in cells.items() if plain(n) in filled.keys() - FIELDS}
+        if prompt is None:
+            raise InvalidRequest(f"{self.prompt_column}: is empty")
+        row.fields = {name: value_of(name, cell) for name, cell in filled.items() if name in FIELDS}
+        self._read_prompt(row, prompt, system.strip())
+
+
+def _read_json(row: Row, text: str) -> None:
+    try:
+        fields = json.loads(text.strip())
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"not JSON: {getattr(error, 'msg', error)}") from None
+    if not isinstance(fields, dict):
+        raise InvalidRequest("should be a JSON object")
+    custom_id = fields.pop("custom_id", row.custom_id)
+    if type(custom_id) not in (str, int) or custom_id == "" or _NO_TEXT.search(str(custom_id)):
+        raise InvalidRequest("custom_id: should be a text or a whole number")
+    row.custom_id, row.fields = str(custom_id), fields
+    if not fields.keys() & {"url", "body"}:
+        return
+    row.url = str(fields.get("url"))
+    if row.url not in (CHAT, COMPLETIONS):
+        raise InvalidRequest(f"url: should be {CHAT} or {COMPLETIONS}")
+    is_plain = fields.keys() <= {"method", "url", "body"} and fields.get("method", "POST") == "POST"
+    if not (is_plain and isinstance(fields.get("body"), dict)):
+        raise InvalidRequest('should have custom_id, the method "POST", url, and an object as body')
+    row.fields = fields["body"]

@@ -1,0 +1,129 @@
+"""Keeps a bounded number of rows in flight, and writes each one's outcome as it comes."""
+
+import asyncio
+import socket
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from lmworker.batch.ledger import Ledger
+from lmworker.batch.rows import Row
+from lmworker.client.asynchronous import AsyncJob
+from lmworker.client.router import NoWorkers, Router
+from lmworker.errors import Error, InvalidRequest, QueueFull, Unavailable
+from lmworker.journal.steps import T, ping
+from lmworker.openai_api.orders import read_order
+from lmworker.openai_api.replies import Replies, cancelled
+from lmworker.results import GenerateResult
+from lmworker.validation import digest
+
+_RETRY_SECONDS = 1
+_NOT_OF_THE_ANSWER = ("priority", "expires", "retention")
+
+
+class Batch:
+    """A job's id follows from its row, so a run finds the jobs that a killed one left."""
+
+    def __init__(
+        self,
+        router: Router,
+        ledger: Ledger,
+        defaults: dict[str, Any],
+        model: str | None,
+        on_error: Callable[[Row, Error], None],
+    ) -> None:
+        self._router, self._ledger, self._on_error = router, ledger, on_error
+        self._defaults, self._model = defaults, model
+        self.counts = Counter[str]()
+        """Rows that are `done`, `failed`, or `skipped` as done before."""
+        self._flying: set[AsyncJob] = set()
+
+    async def run(self, rows: Iterable[Row], at_once: int) -> None:
+        """Cancelling it stops the jobs in flight. A failure leaves them for the next run."""
+        shared = iter(rows)
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(at_once):
+                    group.create_task(self._work(shared))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        except asyncio.CancelledError:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(5):
+                    stopping = (job.forget() for job in self._flying)
+                    await asyncio.gather(*stopping, return_exceptions=True)
+            raise
+
+    async def _work(self, rows: Iterator[Row]) -> None:
+        for row in rows:
+            jobs: list[AsyncJob] = []
+            await self._settle(row, jobs)
+            for job in jobs:  # or Redis would hold every result for a day
+                await job.forget()
+                self._flying.discard(job)
+            await asyncio.sleep(0)
+
+    async def _settle(self, row: Row, jobs: list[AsyncJob]) -> None:
+        fields = self._defaults | row.fields | ({"model": self._model} if self._model else {})
+        request = digest({k: v for k, v in fields.items() if k not in _NOT_OF_THE_ANSWER})
+        entry: dict[str, Any] = {"custom_id": row.custom_id, "line": row.line}
+        entry |= {"columns": row.columns} if row.columns else {}
+        entry |= {"id": f"batch_req_{request}", "response": None} if row.url else {"result": None}
+        try:
+            if row.error:
+                raise row.error
+            if self._ledger.has(row.custom_id, request, row.line):
+                self.counts["skipped"] += 1
+                return
+            entry |= {**await self._answer(row, fields, request, jobs), "error": None}
+        except Error as error:
+            if isinstance(error, Unavailable):  # this raises, unless the fault is one job's
+                await self._router.link.run(ping(), timeout=0)
+            entry["error"] = {"code": error.code, "message": error.message}
+            self._on_error(row, error)
+        self._ledger.write({**entry, "request_hash": request})
+        self.counts["failed" if entry["error"] else "done"] += 1
+
+    async def _answer(
+        self, row: Row, fields: dict[str, Any], request: str, jobs: list[AsyncJob]
+    ) -> dict[str, Any]:
+        order = read_order(row.url, fields, self._router.settings) if row.url else None
+        if order and order.streams:
+            raise InvalidRequest("stream: has no use in a batch")
+        if "job_id" in fields:
+            raise InvalidRequest("job_id: a batch chooses it; give a custom_id")
+        queue = await _patiently(lambda: self._router.queue_for(fields.get("model")))
+        plain = {name: value for name, value in fields.items() if name != "model"}
+        whose = [socket.gethostname(), str(self._ledger.path), queue, row.custom_id, request]
+        for index, each in enumerate(order.requests if order else [plain]):
+            jobs.append(job := self._router.job(f"batch-{digest({'of': whose})}-{index}"))
+            self._flying.add(job)
+            await self._start(queue, job, each)
+        results = [await _result(job) for job in jobs]
+        if not order:
+            return {"result": results[0].model_dump()}
+        body = Replies(order, jobs[0].id).whole(results)
+        return {"response": {"status_code": 200, "request_id": jobs[0].id, "body": body}}
+
+    async def _start(self, queue: str, job: AsyncJob, fields: dict[str, Any]) -> None:
+        def send() -> Awaitable[AsyncJob]:
+            return self._router.generate(queue, {**fields, "job_id": job.id})
+
+        await _patiently(send)
+        if await job.status() in ("failed", "cancelled"):  # in an earlier run, most likely
+            await job.forget()
+            await _patiently(send)
+
+
+async def _patiently(attempt: Callable[[], Awaitable[T]]) -> T:
+    while True:
+        with suppress(QueueFull, NoWorkers):
+            return await attempt()
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def _result(job: AsyncJob) -> GenerateResult:
+    if (result := await job.result()).finish_reason == "cancelled":
+        raise cancelled()
+    return result

@@ -1,0 +1,119 @@
+"""A CSV file as spreadsheets save it: which cells it has, and what they mean."""
+
+import csv
+import functools
+import itertools
+import json
+import re
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from lmworker.batch.lines import Line
+from lmworker.errors import ConfigError, InvalidRequest
+from lmworker.requests import GenerateFields
+
+FIELDS = GenerateFields.__annotations__.keys() - {"prompt", "messages", "metadata"}
+_HEADER_LINES = 20
+_ONE_COLUMN = "\x1f"
+"""A spreadsheet that would part cells with semicolons leaves a lone column's commas bare."""
+_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def plain(name: str) -> str:
+    """A column's name as a field's."""
+    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+class Table:
+    """Any lines above the header are a title."""
+
+    def __init__(self, lines: Iterator[Line], prompt_column: str, longest: int) -> None:
+        csv.field_size_limit(longest)
+        self._lines, self._again = lines, deque[Line]()
+        for line, delimiter in itertools.product(self._opening(), ",;\t|"):
+            with suppress(csv.Error):
+                names = next(csv.reader([line.text], delimiter=delimiter, skipinitialspace=True))
+                if plain(prompt_column) in map(plain, names):
+                    break
+        else:
+            raise ConfigError(
+                f"no column is named {prompt_column!r} in the first {_HEADER_LINES} lines; "
+                "add a header, or give --prompt-column"
+            )
+        while self._again and self._again[0].number <= line.number:
+            self._again.popleft()
+        self._delimiter = delimiter if names[1:] else _ONE_COLUMN
+        self.names = _trimmed([name.strip() for name in names])
+        for name in filter(None, known := list(map(plain, self.names))):
+            if known.count(name) > 1:
+                raise ConfigError(f"line {line.number}: two columns are named {name!r}")
+
+    def __iter__(self) -> Iterator[tuple[Line, dict[str, str] | InvalidRequest]]:
+        """Each record as it was written, and its cells by their columns' names."""
+        while True:
+            taken: list[Line] = []
+            options: dict[str, Any] = {"skipinitialspace": True, "strict": True}
+            try:
+                cells = next(csv.reader(self._feed(taken), delimiter=self._delimiter, **options))
+            except StopIteration:
+                return
+            except csv.Error as error:
+                self._again.extendleft(reversed(taken[1:]))  # those may be sound rows
+                yield taken[0], InvalidRequest(f"a quote is not closed, or not doubled ({error})")
+                continue
+            record, cells = Line(taken[0].number, "\n".join(t for _, t in taken)), _trimmed(cells)
+            if len(cells) > len(self.names):
+                cause = f"{len(cells)} cells under {len(self.names)} columns"
+                yield record, InvalidRequest(f"{cause}; quote a cell that has {self._delimiter!r}")
+            elif cells and [cell.strip() for cell in cells] != self.names:
+                yield record, {n: cell for n, cell in zip(self.names, cells, strict=False) if n}
+
+    def _opening(self) -> list[Line]:
+        self._again += itertools.islice(self._lines, _HEADER_LINES)
+        return list(self._again)
+
+    def _feed(self, taken: list[Line]) -> Iterator[str]:
+        while line := (self._again.popleft() if self._again else next(self._lines, None)):
+            taken.append(line)
+            yield line.text + "\n"
+
+
+def value_of(field: str, cell: str) -> Any:
+    """What a cell means in the column of a request's field."""
+    kinds, word = _kinds(field), cell.strip()
+    if "string" in kinds and not (len(kinds) > 1 and word.startswith(('["', '{"'))):
+        return cell
+    if "boolean" in kinds:
+        return _TRUTHS.get(word.lower(), word)
+    if kinds & {"integer", "number"}:
+        marks = "[.,]" if "integer" in kinds else ","
+        if re.fullmatch(rf"-?[1-9][0-9]{{0,2}}{marks}[0-9]{{3}}", word):
+            raise InvalidRequest(
+                f"{field}: {word} may be thousands or a fraction; write it plainly"
+            )
+        with suppress(ValueError):
+            return int(word)
+        with suppress(ValueError):
+            number = float(word.replace(",", "."))
+            return int(number) if number.is_integer() and abs(number) < 1e6 else number
+    try:
+        return json.loads(word)
+    except (ValueError, RecursionError):
+        expected = "a number" if kinds & {"integer", "number"} else "JSON"
+        raise InvalidRequest(f"{field}: {word[:64]!a} is not {expected}") from None
+
+
+@functools.cache
+def _kinds(field: str) -> set[str]:
+    schema = TypeAdapter(GenerateFields).json_schema()["properties"][field]
+    return {shape.get("type") for shape in schema.get("anyOf") or schema.get("oneOf") or [schema]}
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return cells

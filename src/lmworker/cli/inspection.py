@@ -1,0 +1,102 @@
+"""The commands that look at a fleet or a host."""
+
+import json
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lmworker import health as probe
+from lmworker.cli.flags import json_flag, settings_flags, take_settings
+from lmworker.errors import ConfigError, Unavailable
+from lmworker.fleet.doctor import findings
+from lmworker.journal import census
+from lmworker.journal.link import Link
+from lmworker.reports import Census
+from lmworker.settings import ClientSettings, Settings, UpSettings
+
+_WATCH_SECONDS = 1
+_COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
+_FOR_METRICS = {"workers": {"__all__": {"counters", "histograms"}}}
+
+
+@click.command()
+@click.option("--watch", is_flag=True, help="Look again every second, until Ctrl-C.")
+@json_flag
+@settings_flags(ClientSettings)
+def status(watch: bool, as_json: bool, **given: Any) -> None:
+    """Show every worker and queue, and warn of what needs seeing to."""
+    settings = take_settings(ClientSettings, given)
+    link = Link(settings.redis_url, settings.key_prefix, patience=0)
+    while True:
+        try:
+            fleet = link.run(census.take(settings.queue))
+            shown = {**fleet.model_dump(exclude=_FOR_METRICS), "warnings": fleet.warnings()}
+            text = json.dumps(shown) if as_json else _tables(fleet, settings.queue)
+        except Unavailable as error:
+            if not (watch and link.patience.reached):
+                raise
+            text = json.dumps({"error": error.message}) if as_json else error.message
+        if watch and not as_json:
+            click.clear()
+        click.echo(text)
+        if not watch:
+            return
+        time.sleep(_WATCH_SECONDS)
+
+
+@click.command()
+@json_flag
+@settings_flags(UpSettings)
+def doctor(as_json: bool, **given: Any) -> None:
+    """Check Redis, the GPUs and the model's size, and say how to mend each. Exits 1 on a fail."""
+    found = []
+    for finding in findings(take_settings(UpSettings, given)):
+        found.append(finding)
+        if not as_json:
+            verdict = click.style(f"{finding.verdict:5}", fg=_COLOURS[finding.verdict])
+            fix = f"\n      {finding.fix}" * bool(finding.fix)
+            click.echo(f"{verdict} {finding.topic}: {finding.text}{fix}")
+    if as_json:
+        click.echo(json.dumps({"findings": [finding._asdict() for finding in found]}))
+    sys.exit(any(finding.verdict == "fail" for finding in found))
+
+
+@click.command()
+@click.option("--live", is_flag=True, help="Also exit 0 while it waits, loads or drains.")
+@click.option("--health-file", metavar="FILE", help="The worker's setting of that name.")
+@click.option("--config", type=Path, metavar="FILE", help="A TOML file of settings.")
+def health(live: bool, health_file: str | None, config: Path | None) -> None:
+    """Print the state of this host's worker, and exit 0 if it is serving."""
+    if not (path := Settings.load({"health_file": health_file}, config).health_file):
+        raise ConfigError("health_file: set it, for the worker and for this command")
+    click.echo(state := probe.read(path.expanduser()))
+    sys.exit(state not in (probe.ALIVE if live else probe.SERVING))
+
+
+COMMANDS = [status, doctor, health]
+
+
+def _tables(fleet: Census, own_queue: str) -> str:
+    workers = [["WORKER", "QUEUE", "STATE", "MODEL", "DEVICE", "JOBS", "KV", "TOKENS/S"]]
+    for each in fleet.workers:
+        use = "-" if each.kv_usage is None else f"{each.kv_usage:.0%}"
+        load = [f"{each.running}/{each.capacity}", use, f"{each.tokens_per_second:.1f}"]
+        workers.append([each.name, each.queue, each.state, each.model, each.place, *load])
+    queues = [["QUEUE", "WORKERS", "WAITING", "TEXT TASKS", "OLDEST WAIT"]]
+    for queue in fleet.queues:
+        counts = [len(fleet.on(queue.name)), queue.depth, queue.text_depth]
+        if any(counts) or queue.name == own_queue:
+            wait = f"{queue.oldest_wait_seconds:.0f} s" if queue.depth else "-"
+            queues.append([queue.name, *map(str, counts), wait])
+    warnings = "\n".join(click.style(f"Warning: {text}.", "yellow") for text in fleet.warnings())
+    parts = [_table(workers) if fleet.workers else "No workers.", _table(queues), warnings]
+    return "\n\n".join(filter(None, parts))
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

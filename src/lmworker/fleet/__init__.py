@@ -1,0 +1,1 @@
+"""Running many workers, and seeing what they do."""

@@ -1,0 +1,90 @@
+"""Checks of a set-up. None of them changes anything, or loads any weights."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from lmworker import gpu_claims
+from lmworker.errors import ConfigError, Error, Unavailable
+from lmworker.findings import Finding, size
+from lmworker.journal.link import Link
+from lmworker.journal.steps import Command, Op, ping
+from lmworker.settings import ClientSettings, UpSettings
+
+_OLDEST = (6, 2)
+_NEARLY_FULL = 0.8
+
+
+def findings(settings: UpSettings) -> Iterator[Finding]:
+    """Each check's result, as it comes."""
+    yield from redis_findings(settings)
+    try:
+        groups = gpu_claims.groups(settings)
+        from lmworker.runtime import fit
+
+        yield from fit.findings(settings, groups, 1 if groups else settings.workers or 1)
+    except ModuleNotFoundError as error:
+        fix = "Run: pip install 'lmworker[worker]'"
+        yield Finding("Packages", "fail", f"a worker needs {error.name}", fix)
+    except ConfigError as error:
+        yield Finding("Settings", "fail", error.message, "Change that setting.")
+
+
+def redis_findings(settings: ClientSettings) -> Iterator[Finding]:
+    """INFO has all this. Managed servers forbid CONFIG."""
+    try:
+        link = Link(settings.redis_url, settings.key_prefix, patience=0)
+        link.run(ping())
+    except Error as error:
+        fix = "Start it, or set redis_url. With no URL, `lmworker up` starts one."
+        yield Finding("Redis", "fail", error.message, fix)
+        return
+    with closing(link):
+        yield Finding("Redis", "ok", f"answers at {link.address}")
+        try:
+            facts = link.run(info())
+        except Unavailable as error:
+            fix = "Check by hand that it has appendonly yes and maxmemory-policy noeviction."
+            yield Finding("Redis version", "warn", error.message, fix)
+        else:
+            yield from judge(facts)
+
+
+def info() -> Op[dict[str, Any]]:
+    """What Redis says of itself."""
+    return dict((yield Command(["INFO"])))
+
+
+def judge(facts: dict[str, Any]) -> Iterator[Finding]:
+    """The findings in a reply to INFO."""
+    version = str(facts.get("redis_version", "0"))
+    if tuple(int(part) for part in version.split(".")[:2]) >= _OLDEST:
+        yield Finding("Redis version", "ok", version)
+    else:
+        yield Finding("Redis version", "fail", f"{version} is too old", "Upgrade to 6.2 or later.")
+    if facts.get("role") == "slave":
+        fix = "Point redis_url at the primary, or at Sentinel."
+        yield Finding("Redis role", "fail", "it is a replica, which takes no writes", fix)
+
+    if not facts.get("aof_enabled"):
+        text = "AOF is off, so a restart of Redis loses jobs"
+        yield Finding("Persistence", "warn", text, _set("appendonly yes"))
+    elif facts.get("aof_last_write_status", "ok") != "ok":
+        yield Finding("Persistence", "fail", "Redis cannot write its AOF", "Free some of its disk.")
+    else:
+        yield Finding("Persistence", "ok", "AOF is on")
+
+    policy, limit = facts.get("maxmemory_policy"), facts.get("maxmemory", 0)
+    if policy == "noeviction":
+        yield Finding("Eviction", "ok", "Redis drops no keys")
+    else:
+        text = f"with the policy {policy}, a full Redis drops running jobs"
+        fix = _set("maxmemory-policy noeviction")
+        yield Finding("Eviction", "fail" if limit else "warn", text, fix)
+    if limit and facts["used_memory"] > _NEARLY_FULL * limit:
+        text = f"{size(facts['used_memory'])} of {size(limit)} are in use"
+        yield Finding("Redis memory", "warn", text, "Raise maxmemory, or shorten result_retention.")
+
+
+def _set(line: str) -> str:
+    return f"Run `redis-cli config set {line}`, and put `{line}` in redis.conf."

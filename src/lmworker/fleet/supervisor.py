@@ -1,0 +1,98 @@
+"""Keeps processes running, and stops them in order."""
+
+import logging
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+
+from lmworker.children import child
+
+log = logging.getLogger(__name__)
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+_POLL_SECONDS = 0.05
+
+
+@dataclass
+class Member(ExitStack):
+    """A process, and those that take its place."""
+
+    name: str
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    patience: float = 10
+    """Seconds from SIGTERM to SIGKILL."""
+    cpus: Sequence[int] = ()
+    process: "subprocess.Popen[bytes] | None" = field(default=None, init=False)
+    has_given_up: bool = field(default=False, init=False)
+    _pause: float = field(default=0, init=False)
+    _time: float = field(default=0, init=False)
+    """When it started, or when it will."""
+
+    def __post_init__(self) -> None:
+        ExitStack.__init__(self)
+
+    @property
+    def is_running(self) -> bool:
+        """Whether it has a live process."""
+        return self.process is not None and self.process.poll() is None
+
+    def tend(self) -> None:
+        """Notice a death, or start a process if it is time for one."""
+        if self.process and not self.is_running:
+            self._mourn(self.process.returncode)
+        if not (self.process or self.has_given_up) and time.monotonic() >= self._time:
+            started = child(self.command, self.patience, env=self.environment)
+            self.process, self._time = self.enter_context(started), time.monotonic()
+            if self.cpus:
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(self.process.pid, self.cpus)
+            log.info("Started %s as process %d", self.name, self.process.pid)
+
+    def _mourn(self, code: int) -> None:
+        self.close()
+        self.process, self.has_given_up = None, code == os.EX_CONFIG
+        if self.has_given_up:
+            log.error("%s has a wrong setting, as it says above, so it stays down", self.name)
+            return
+        was_steady = time.monotonic() - self._time > _LONGEST_PAUSE
+        self._pause = _FIRST_PAUSE if was_steady else max(_FIRST_PAUSE, 2 * self._pause)
+        self._pause = min(self._pause, _LONGEST_PAUSE)
+        self._time = time.monotonic() + self._pause
+        how = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
+        log.warning("%s %s; it starts again in %g s", self.name, how, self._pause)
+
+
+class Supervisor:
+    """The first signal drains the workers, and a second hurries them."""
+
+    def __init__(self) -> None:
+        self.signals = 0
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._note_signal)
+
+    def run(self, workers: Sequence[Member], others: Sequence[Member]) -> int:
+        """Until a signal, or until every worker has given up. `others` are left running."""
+        while not self.signals and not all(each.has_given_up for each in workers):
+            for member in (*others, *workers):
+                member.tend()
+            time.sleep(_POLL_SECONDS)
+        if not self.signals:
+            return os.EX_CONFIG
+        log.info("Draining the workers; a second signal hands their jobs over at once")
+        passed, deadline = 0, time.monotonic() + max(each.patience for each in workers)
+        while running := [each.process for each in workers if each.process and each.is_running]:
+            if (is_late := time.monotonic() > deadline) or passed < self.signals:
+                passed += 1
+                for process in running:
+                    process.send_signal(signal.SIGKILL if is_late else signal.SIGTERM)
+            time.sleep(_POLL_SECONDS)
+        return os.EX_OK
+
+    def _note_signal(self, *_: object) -> None:
+        self.signals += 1

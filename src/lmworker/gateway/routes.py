@@ -1,0 +1,159 @@
+"""The routes."""
+
+import functools
+import re
+from contextlib import suppress
+from typing import Any
+
+from fastapi import APIRouter
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from lmworker import sse
+from lmworker.client.asynchronous import AsyncJob
+from lmworker.client.router import Router
+from lmworker.errors import Error, InvalidRequest
+from lmworker.gateway.completion import Completion
+from lmworker.gateway.http import Attended, as_json, read_object
+from lmworker.gateway.keys import Caller, Keys
+from lmworker.journal.jobs import not_found
+from lmworker.journal.steps import ping
+from lmworker.openai_api.orders import CHAT, COMPLETIONS, read_order
+from lmworker.requests import JOB_ID
+from lmworker.settings import GatewaySettings
+
+_LONGEST_WAIT = 600
+
+
+class Routes:
+    """Bodies are read by hand: the tasks' own declarations check them."""
+
+    def __init__(self, settings: GatewaySettings) -> None:
+        self._settings, self._keys, self.router = settings, Keys(settings), Router(settings)
+
+    def table(self) -> APIRouter:
+        """Every route."""
+        table = APIRouter()
+        table.get("/health")(self.health)
+        table.get("/v1/models")(self.models)
+        table.get("/v1/models/{name:path}")(self.model)
+        for path in (CHAT, COMPLETIONS):
+            table.post(path)(functools.partial(self.complete, path))
+        table.post("/v1/jobs")(self.create)
+        table.get("/v1/jobs/{job_id}")(self.read)
+        table.delete("/v1/jobs/{job_id}")(self.forget)
+        table.post("/v1/jobs/{job_id}/cancel")(self.cancel)
+        table.get("/v1/jobs/{job_id}/events")(self.events)
+        for method in ("render", "tokenize", "detokenize"):
+            table.post(f"/v1/{method}")(functools.partial(self.text_task, method))
+        table.get("/v1/capabilities")(self.capabilities)
+        return table
+
+    async def health(self) -> Response:
+        """Whether Redis answers. It needs no key."""
+        try:
+            await self.router.link.run(ping(), timeout=0)
+        except Error:
+            return as_json({"status": "Redis is away"}, 503)
+        return as_json({"status": "ok"})
+
+    async def models(self, request: Request) -> Response:
+        """Those that have a worker."""
+        self._keys.caller(request)
+        cards = [_card(*pair) for pair in sorted((await self.router.models()).items())]
+        return as_json({"object": "list", "data": cards})
+
+    async def model(self, request: Request, name: str) -> Response:
+        """One of them."""
+        self._keys.caller(request)
+        return as_json(_card(name, await self.router.queue_for(name)))
+
+    async def complete(self, path: str, request: Request) -> Response:
+        """OpenAI's two ways to ask for an answer."""
+        caller = self._keys.caller(request)
+        order = read_order(path, await self._body(request), self._settings)
+        completion = Completion(order, caller, self.router, self._settings)
+        return Attended(completion.respond, completion.close)
+
+    async def create(self, request: Request) -> Response:
+        """A job that outlives this request."""
+        caller, fields = self._keys.caller(request), await self._body(request)
+        if "job_id" in fields:
+            raise InvalidRequest("job_id: the gateway chooses it; send an Idempotency-Key header")
+        job_id = caller.new_id(request.headers.get("idempotency-key"))
+        queue = await self.router.queue_for(fields.pop("model", None))
+        job = await self.router.generate(queue, {**fields, "job_id": job_id})
+        return as_json(await _view(job, caller), 201, {"Location": f"/v1/jobs/{job_id}"})
+
+    async def read(self, request: Request, job_id: str, wait: str = "0") -> Response:
+        """How a job stands, after up to `wait` seconds for its end."""
+        job = self._job(caller := self._keys.caller(request), job_id)
+        if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?", wait) or float(wait) > _LONGEST_WAIT:
+            raise InvalidRequest(f"wait: should be 0 to {_LONGEST_WAIT} seconds")
+
+        async def respond() -> Response:
+            with suppress(Error):
+                await job.result(float(wait))
+            return as_json(await _view(job, caller))
+
+        return Attended(respond)
+
+    async def cancel(self, request: Request, job_id: str) -> Response:
+        """Stop a job. What it has so far stays."""
+        job = self._job(self._keys.caller(request), job_id)
+        return as_json({"id": job_id, "cancelled": await job.cancel()})
+
+    async def forget(self, request: Request, job_id: str) -> Response:
+        """Stop a job, and erase it."""
+        await self._job(self._keys.caller(request), job_id).forget()
+        return Response(status_code=204)
+
+    async def events(self, request: Request, job_id: str, after: str = "0") -> Response:
+        """An EventSource keeps its URL, so the header outranks `after`."""
+        job = self._job(self._keys.reader(request, job_id), job_id)
+        last, keep_alive = request.headers.get("last-event-id") or after, self._settings.keep_alive
+
+        async def respond() -> Response:
+            return StreamingResponse(*await sse.respond_async(job, last, keep_alive))
+
+        return Attended(respond)
+
+    async def text_task(self, method: str, request: Request) -> Response:
+        """A task that needs no forward pass."""
+        self._keys.caller(request)
+        return await self._call(method, await self._body(request))
+
+    async def capabilities(self, request: Request, model: str | None = None) -> Response:
+        """What a model's workers serve."""
+        self._keys.caller(request)
+        return await self._call("capabilities", {"model": model})
+
+    async def _call(self, method: str, fields: dict[str, Any]) -> Response:
+        queue = await self.router.queue_for(fields.pop("model", None))
+        return as_json((await self.router.call(queue, method, fields)).model_dump())
+
+    async def _body(self, request: Request) -> dict[str, Any]:
+        return await read_object(request, self._settings.max_request_bytes)
+
+    def _job(self, caller: Caller, job_id: str) -> AsyncJob:
+        """Another key's job looks like none."""
+        if not (re.fullmatch(JOB_ID, job_id) and caller.owns(job_id)):
+            raise not_found(job_id[:128])
+        return self.router.job(job_id)
+
+
+async def _view(job: AsyncJob, caller: Caller) -> dict[str, Any]:
+    status, result, error = await job.status(), None, None
+    if status not in ("queued", "running"):
+        try:
+            result = (await job.result()).model_dump()
+        except Error as failure:
+            if status != "failed":
+                raise
+            error = {"code": failure.code, "message": failure.message}
+    url = f"/v1/jobs/{job.id}/events" + f"?token={caller.token(job.id)}" * bool(caller.secret)
+    return {"id": job.id, "status": status, "events_url": url, "result": result, "error": error}
+
+
+def _card(name: str, queue: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "lmworker", "queue": queue}

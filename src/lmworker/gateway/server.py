@@ -1,0 +1,83 @@
+"""The app, and the process that serves it."""
+
+import logging
+import resource
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+
+from lmworker.errors import ConfigError, Error
+from lmworker.gateway.http import refusal
+from lmworker.gateway.routes import Routes
+from lmworker.journal.link import Link
+from lmworker.journal.steps import ping
+from lmworker.listening import cannot_listen, is_loopback, url_of
+from lmworker.settings import GatewaySettings
+
+log = logging.getLogger(__name__)
+
+_MOST_FILES = 65536
+_DRAIN_SECONDS = 5
+
+
+def create_app(settings: GatewaySettings) -> FastAPI:
+    """It has no schema pages, as FastAPI does not see the bodies."""
+    routes = Routes(settings)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        await routes.router.link.close()
+
+    app = FastAPI(openapi_url=None, lifespan=lifespan)
+    app.include_router(routes.table())
+    for kind in (Error, HTTPException, Exception):
+        app.add_exception_handler(kind, _refuse)
+    if origins := settings.cors_origins:
+        anything: dict[str, Any] = {"allow_methods": ["*"], "allow_headers": ["*"]}
+        app.add_middleware(CORSMiddleware, allow_origins=origins, expose_headers=["*"], **anything)
+    return app
+
+
+def serve(settings: GatewaySettings) -> None:
+    """Until SIGTERM."""
+    host, port = settings.gateway_host, settings.gateway_port
+    if not (is_loopback(host) or settings.api_keys or settings.allow_anonymous):
+        raise ConfigError(
+            f"gateway_host: anyone who can reach {host} could use the workers; "
+            "set api_keys, or allow_anonymous to mean that"
+        )
+    with closing(Link(settings.redis_url, settings.key_prefix, patience=0)) as link:
+        link.run(ping())
+    with suppress(ValueError, OSError):  # each stream is a file, and the usual limit is 1,024
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(_MOST_FILES, hard)), hard))
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise cannot_listen("gateway", host, port, error) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    # A URL can hold a job's token, so there is no access log.
+    quiet: dict[str, Any] = {"log_config": None, "access_log": False}
+    config = uvicorn.Config(create_app(settings), timeout_graceful_shutdown=_DRAIN_SECONDS, **quiet)
+    log.info("The gateway is at %s/v1", url_of(host, port))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again at its end
+    uvicorn.Server(config).run([listener])
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        code = "method_not_allowed" if error.status_code == 405 else "not_found"
+        error = Error.from_code(code, f"there is no {request.method} {request.url.path[:200]}")
+    return refusal(error if isinstance(error, Error) else Error("the gateway failed; see its log"))

@@ -1,0 +1,55 @@
+"""Workers leave their reports in Redis, so that one look there shows the whole fleet."""
+
+from lmworker.journal.queue import Queue
+from lmworker.journal.steps import Argument, Op, Script, milliseconds
+from lmworker.reports import Census, QueueReport, WorkerReport
+
+
+def report(worker_id: str, own: WorkerReport, seconds: float) -> Op[None]:
+    """Be listed for a while. This also dates the messages that have come since the last time."""
+    yield Script("report", [worker_id, own.queue, own.model_dump_json(), milliseconds(seconds)])
+    yield from _measure(Queue(own.queue), is_exact=False)
+
+
+def sign_off(worker_id: str, queue: str) -> Op[None]:
+    """Be listed no more."""
+    yield Script("report", [worker_id, queue, "", 0])
+
+
+def take(own_queue: str) -> Op[Census]:
+    """Every live worker, and every queue that has jobs or was used within the hour."""
+    workers, names = yield from _roll()
+    queues = []
+    for name in sorted({own_queue, *names}):
+        queues.append((yield from _measure(Queue(name), is_exact=True)))
+    return Census(workers=workers, queues=queues)
+
+
+def workers() -> Op[Census]:
+    """The workers alone, in one round trip."""
+    return Census(workers=(yield from _roll())[0], queues=[])
+
+
+def _roll() -> Op[tuple[list[WorkerReport], list[str]]]:
+    texts, queues = yield Script("roll", [])
+    pairs = (text.split(" ", 1) for text in texts)
+    found = [(int(at) / 1000, WorkerReport.model_validate_json(text)) for at, text in pairs]
+    starts: dict[str, float] = {}
+    for at, each in found:
+        starts[each.name] = max(starts.get(each.name, 0), at - each.uptime_seconds)
+    # A killed worker's last report outlasts it, and its successor may have the same name.
+    live = [each for at, each in found if at >= starts[each.name]]
+    return sorted(live, key=lambda each: (each.queue, each.name)), queues
+
+
+def _measure(queue: Queue, is_exact: bool) -> Op[QueueReport]:
+    lists, text = queue.lists, queue.text_lane.lists
+    arguments: list[Argument] = [queue.name, int(is_exact), len(lists), *lists, len(text), *text]
+    depth, text_depth, waited, flat = yield Script("measure", arguments)
+    return QueueReport(
+        name=queue.name,
+        depth=depth,
+        text_depth=text_depth,
+        oldest_wait_seconds=int(waited) / 1000,
+        outcomes=dict(zip(flat[::2], flat[1::2], strict=True)),
+    )

@@ -1,0 +1,27 @@
+"""lmworker's errors in OpenAI's shape."""
+
+import re
+from typing import Any
+
+from lmworker.errors import Error
+
+_STATUSES = {
+    **dict.fromkeys(("invalid_request", "context_length", "unsupported"), 400),
+    "invalid_api_key": 401, "forbidden": 403, "not_found": 404, "method_not_allowed": 405,
+    "conflict": 409, "cancelled": 409, "too_large": 413, "queue_full": 429,
+    "unavailable": 503, "expired": 504, "timeout": 504,
+}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+def describe(error: Error) -> tuple[int, dict[str, Any]]:
+    """The HTTP status, and the body. The code is ours, except where clients look for OpenAI's."""
+    status, code = _STATUSES.get(error.code, 500), error.code
+    named = re.match(r"([a-z_][\w.\[\]]*): ", error.message)
+    field = named and named[1]
+    if code == "context_length":
+        code = "context_length_exceeded"
+    elif code == "not_found" and field == "model":
+        code = "model_not_found"
+    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return status, {"error": {"message": error.message, "type": kind, "param": field, "code": code}}

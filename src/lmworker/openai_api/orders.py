@@ -1,0 +1,166 @@
+"""One of OpenAI's requests as the jobs that answer it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Required
+
+from pydantic import ConfigDict, Field, with_config
+from typing_extensions import TypedDict
+
+from lmworker.errors import InvalidRequest, TooLarge, Unsupported
+from lmworker.settings import ClientSettings
+from lmworker.validation import validate
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+MOST_CHOICES = 128
+
+_strict = with_config(ConfigDict(extra="forbid", strict=True))
+_Alternatives = Annotated[int, Field(ge=0, le=20)]
+_NOT_OFFERED: dict[str, tuple[Any, ...]] = {
+    "store": (False,),
+    "service_tier": ("auto", "default"),
+    "modalities": (["text"],),
+    "suffix": ("",),
+    **dict.fromkeys(("audio", "prediction", "web_search_options", "verbosity"), ()),
+    **dict.fromkeys(("functions", "function_call", "prompt_cache_retention"), ()),
+    **dict.fromkeys(("job_id", "unread_timeout"), ()),
+}
+"""Fields, with the values that ask for nothing."""
+_LABELS = ("user", "safety_identifier", "prompt_cache_key")
+
+
+@_strict
+class _StreamOptions(TypedDict, total=False):
+    include_usage: bool | None
+    include_obfuscation: Literal[False] | None
+
+
+@_strict
+class _Schema(TypedDict, total=False):
+    schema: dict[str, Any]
+    name: str
+    description: str | None
+    strict: bool | None
+
+
+@_strict
+class _Format(TypedDict, total=False):
+    type: Required[Literal["text", "json_object", "json_schema"]]
+    json_schema: _Schema
+
+
+@_strict
+class _Shared(TypedDict, total=False):
+    model: Required[str]
+    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)]
+    stream: bool
+    stream_options: _StreamOptions
+    response_format: _Format
+    user: str
+    safety_identifier: str
+    prompt_cache_key: str
+
+
+class _Chat(_Shared, total=False):
+    max_completion_tokens: Annotated[int, Field(ge=1)]
+    logprobs: bool
+    top_logprobs: _Alternatives
+    parallel_tool_calls: bool
+    chat_template_kwargs: dict[str, Any]
+
+
+class _Completions(_Shared, total=False):
+    echo: bool
+    best_of: int
+
+
+@dataclass(frozen=True)
+class Order:
+    """`requests` has one for each choice: `n` for the first prompt, and so on."""
+
+    is_chat: bool
+    model: str
+    requests: list[dict[str, Any]]
+    n: int
+    streams: bool
+    reports_usage: bool
+    echoes: bool
+    most_calls: int | None
+
+
+def read_order(path: str, body: Mapping[str, Any], limits: ClientSettings) -> Order:
+    """Any field that OpenAI lacks goes to the job as it is, and is checked there."""
+    is_chat, fields = path == CHAT, {k: v for k, v in body.items() if v is not None}
+    for name, harmless in _NOT_OFFERED.items():
+        if name in fields and fields.pop(name) not in harmless:
+            raise Unsupported(f"{name}: this route does not offer it")
+    kind: Any = _Chat if is_chat else _Completions
+    own = validate(kind, {n: fields.pop(n) for n in kind.__annotations__ if n in fields}, limits)
+    if (needed := "messages" if is_chat else "prompt") not in fields:
+        raise InvalidRequest(f"{needed}: required")
+    if "stream_options" in own and not own.get("stream"):
+        raise InvalidRequest("stream_options: has no use without stream")
+    _add_format(own, fields)
+    if labels := {name: own[name] for name in _LABELS if name in own}:
+        given = fields.get("metadata", {})
+        fields["metadata"] = labels | (given if isinstance(given, dict) else {"metadata": given})
+    inputs = [_for_chat(own, fields)] if is_chat else _for_completions(own, fields)
+    n = own.get("n", 1)
+    if (count := n * len(inputs)) > MOST_CHOICES:
+        raise TooLarge(f"n: {count} choices in all, and the limit is {MOST_CHOICES}")
+    if count > 1 and sum(n * len(json.dumps(each)) for each in inputs) > limits.max_request_bytes:
+        raise TooLarge(f"n: the choices together pass {limits.max_request_bytes} bytes")
+    return Order(
+        is_chat=is_chat,
+        model=own["model"],
+        requests=[_reseeded(each, index) for each in inputs for index in range(n)],
+        n=n,
+        streams=own.get("stream", False),
+        reports_usage=bool(own.get("stream_options", {}).get("include_usage")),
+        echoes=own.get("echo", False),
+        most_calls=None if own.get("parallel_tool_calls", True) else 1,
+    )
+
+
+def _add_format(own: Mapping[str, Any], fields: dict[str, Any]) -> None:
+    wanted = own.get("response_format", {"type": "text"})
+    if ("json_schema" in wanted) != (wanted["type"] == "json_schema"):
+        raise InvalidRequest("response_format.json_schema: goes with the type json_schema")
+    if wanted["type"] != "text":
+        if "json_schema" in fields:
+            raise InvalidRequest("response_format and json_schema: give one, not both")
+        fields["json_schema"] = wanted.get("json_schema", {}).get("schema", {"type": "object"})
+
+
+def _for_chat(own: Mapping[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    # OpenAI's default is the rest of the context.
+    fields["max_tokens"] = own.get("max_completion_tokens", fields.get("max_tokens"))
+    if own.get("logprobs"):
+        fields["logprobs"] = own.get("top_logprobs", 0)
+    elif own.get("top_logprobs"):
+        raise InvalidRequest("top_logprobs: has no use without logprobs")
+    if "chat_template_kwargs" in own:  # vLLM's name
+        if "template_kwargs" in fields:
+            raise InvalidRequest("chat_template_kwargs and template_kwargs: give one, not both")
+        fields["template_kwargs"] = own["chat_template_kwargs"]
+    return fields
+
+
+def _for_completions(own: Mapping[str, Any], fields: dict[str, Any]) -> list[dict[str, Any]]:
+    if own.get("best_of", 1) not in (1, own.get("n", 1)):
+        raise Unsupported("best_of: is not offered beyond n")
+    prompt = fields["prompt"]
+    are_many = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    prompts = prompt[: MOST_CHOICES + 1] if are_many else [prompt]
+    if len(prompts) > MOST_CHOICES:
+        raise TooLarge(f"prompt: {len(prompt)} of them, and the limit is {MOST_CHOICES}")
+    if own.get("echo") and ("logprobs" in fields or not all(isinstance(p, str) for p in prompts)):
+        raise Unsupported("echo: is offered for prompts of text, without logprobs")
+    return [{"max_tokens": 16, **fields, "prompt": each} for each in prompts]
+
+
+def _reseeded(request: dict[str, Any], index: int) -> dict[str, Any]:
+    """With one seed, every choice would be the same."""
+    seed = request.get("seed")
+    return {**request, "seed": seed + index} if index and type(seed) is int else request

@@ -1,0 +1,98 @@
+"""How a fleet stands: what each worker says of itself, and what its queues hold."""
+
+from collections import Counter
+from typing import Literal
+
+from pydantic import Field
+
+from lmworker.results import Reply
+
+State = Literal["standby", "loading", "ready", "paused", "draining", "stuck"]
+PRIVATE_QUEUES = "lmworker-run-"
+"""The start of the name of a queue that `lmworker run` has to itself."""
+
+
+class Histogram(Reply):
+    """Seconds. `counts` has one more item than `bounds`, for what is above them all."""
+
+    bounds: list[float]
+    counts: list[int]
+    total: float
+
+
+class WorkerReport(Reply):
+    """What is known only once the model has loaded is None until then."""
+
+    name: str
+    queue: str
+    state: str
+    model: str
+    fingerprint: str | None = None
+    engine: str | None = None
+    device: str
+    gpus: tuple[str, ...] = ()
+    """Their UUIDs."""
+    running: int = 0
+    capacity: int = 0
+    kv_usage: float | None = None
+    tokens_per_second: float = 0
+    uptime_seconds: float
+    counters: dict[str, int] = Field(default_factory=dict)
+    histograms: dict[str, Histogram] = Field(default_factory=dict)
+
+    @property
+    def place(self) -> str:
+        """Every pinned worker has `cuda:0`, so this adds the start of each GPU's UUID."""
+        return " ".join([self.device, *(uuid[:12] for uuid in self.gpus)])
+
+
+class QueueReport(Reply):
+    """A queue, with its lane for text tasks."""
+
+    name: str
+    depth: int
+    text_depth: int
+    oldest_wait_seconds: float
+    outcomes: dict[str, int]
+    """How many jobs have ended, by finish reason or error code."""
+
+
+class Census(Reply):
+    """The workers and queues under one key prefix."""
+
+    workers: list[WorkerReport]
+    queues: list[QueueReport]
+
+    def on(self, queue: str) -> list[WorkerReport]:
+        """A queue's workers."""
+        return [worker for worker in self.workers if worker.queue == queue]
+
+    def models_on(self, queue: str) -> list[str]:
+        """One name for each model that is loaded there. Two revisions count as two."""
+        names = {each.fingerprint: each.model for each in self.on(queue) if each.fingerprint}
+        return sorted(names.values())
+
+    def queues_by_model(self, preferred: str) -> dict[str, str]:
+        """Where each model is served. The choice is steady, so that a retry finds its job."""
+        last_first = sorted(self.workers, key=lambda w: (w.queue != preferred, w.queue))[::-1]
+        return {w.model: w.queue for w in last_first if not w.queue.startswith(PRIVATE_QUEUES)}
+
+    def warnings(self) -> list[str]:
+        """What an operator should see to."""
+        found = []
+        for queue in self.queues:
+            states, waiting = [w.state for w in self.on(queue.name)], queue.depth + queue.text_depth
+            if waiting and "ready" not in states:
+                others = ", ".join(f"{count} {state}" for state, count in Counter(states).items())
+                cause = f"no worker is ready ({others})" if states else "no worker"
+                found.append(f"the queue {queue.name} has {waiting} waiting, and {cause}")
+            if len(models := self.models_on(queue.name)) > 1:
+                found.append(
+                    f"the queue {queue.name} has {len(models)} different models, and a job may get "
+                    f"any of them: {', '.join(models)}"
+                )
+        found += [
+            f"{each.name} is stuck in a step" for each in self.workers if each.state == "stuck"
+        ]
+        names = Counter(each.name for each in self.workers)
+        return found + [f"{n} workers are named {name}" for name, n in names.items() if n > 1]

@@ -1,0 +1,81 @@
+"""The settings of what runs beside the workers."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PlainSerializer, field_validator
+
+from lmworker.settings.client import ServiceSettings
+from lmworker.settings.worker import Settings
+
+_Port = Annotated[int, Field(ge=1, le=65535)]
+_Host = Annotated[str, Field(min_length=1)]
+_List = Annotated[
+    tuple[Annotated[str, Field(pattern=r"^[!-+\--~]+$")], ...],
+    BeforeValidator(lambda v: re.findall(r"[^,\s]+", v) if isinstance(v, str) else v),
+    PlainSerializer(",".join),
+]
+
+
+class FlowerSettings(ServiceSettings):
+    """For `lmworker flower`."""
+
+    flower_host: _Host = "127.0.0.1"
+    """The address that Flower listens on."""
+    flower_port: _Port = 5555
+    """Its port."""
+    flower_login: str | None = Field(default=None, repr=False)
+    """NAME:PASSWORD for Flower. Without one, it makes one up and prints it."""
+
+    @field_validator("flower_login")
+    @classmethod
+    def _name_and_password(cls, value: Any) -> Any:
+        if value is not None and not re.fullmatch(r"[!-9;-~]+:[ -~]+", value):
+            raise ValueError("should look like NAME:PASSWORD, in ASCII")
+        return value
+
+
+class MetricsSettings(ServiceSettings):
+    """For `lmworker metrics`."""
+
+    metrics_host: _Host = "127.0.0.1"
+    """The address that Prometheus scrapes."""
+    metrics_port: _Port = 9465
+    """Its port."""
+
+
+class GatewaySettings(ServiceSettings):
+    """For `lmworker gateway`."""
+
+    gateway_host: _Host = "127.0.0.1"
+    """The address that the gateway listens on."""
+    gateway_port: _Port = 8000
+    """Its port."""
+    api_keys: _List = Field(default=(), repr=False)
+    """The keys that callers may use, with commas between them."""
+    allow_anonymous: bool = False
+    """Listen beyond loopback with no API key."""
+    cors_origins: _List = ()
+    """The sites whose pages may call the gateway, with commas between them."""
+    keep_alive: Annotated[float, Field(ge=0.1, le=3600)] = 15
+    """Seconds of silence after which a stream sends a comment."""
+    orphan_timeout: Annotated[float, Field(ge=1, le=1e9)] = 30
+    """Seconds after which an OpenAI request's job is cancelled, if its gateway has died."""
+
+
+class UpSettings(Settings, FlowerSettings, MetricsSettings, GatewaySettings):
+    """For `lmworker up`."""
+
+    workers: Annotated[int, Field(ge=1, le=256)] | None = None
+    """How many workers to start (one for each GPU, or one on the CPU)."""
+    flower: bool = False
+    """Start Flower too."""
+    metrics: bool = False
+    """Start the Prometheus exporter too."""
+    gateway: bool = False
+    """Start the HTTP gateway too."""
+    redis_port: _Port = 6379
+    """With no redis_url, the local Redis's port."""
+    redis_dir: Path = Path("~/.local/state/lmworker")
+    """With no redis_url, where the local Redis keeps its data."""

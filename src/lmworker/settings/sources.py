@@ -1,0 +1,56 @@
+"""The environment and TOML files, as values by name."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import webencodings
+
+from lmworker.errors import ConfigError
+
+ENV_PREFIX = "LMWORKER_"
+
+
+def read_text(path: Path) -> str:
+    """A text file that a user saved: UTF-8, or what its byte-order mark says."""
+    try:
+        text: str = webencodings.decode(path.expanduser().read_bytes(), "utf-8", "strict")[0]
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_environment(names: Collection[str]) -> dict[str, str]:
+    """An empty variable is an unset one: Compose passes `${NAME:-}` that way."""
+    found = {name: os.environ.get(ENV_PREFIX + name.upper()) for name in names}
+    return {name: value for name, value in found.items() if value}
+
+
+def read_toml(path: Path, names: Collection[str]) -> dict[str, Any]:
+    """A file's values, or an error for a key that is none of `names`."""
+    try:
+        table = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if isinstance(value, dict):
+            raise ConfigError(f"{path}: settings go at the top level, not under [{key}]")
+        if name not in names:
+            raise ConfigError(f"{path}: {unknown(key, names)}")
+        if name in values:
+            raise ConfigError(f"{path}: {name} is set twice")
+        values[name] = value
+    return values
+
+
+def unknown(name: str, names: Collection[str]) -> str:
+    """What to say of a name that is not a setting."""
+    close = difflib.get_close_matches(name.lower(), names, n=1)
+    return f"unknown setting {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")

@@ -1,0 +1,136 @@
+"""A worker's settings."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from lmworker.settings.client import Count, Seconds, ServiceSettings
+
+MOST_JOBS = 4096
+_Words = Annotated[
+    tuple[str, ...],
+    BeforeValidator(lambda given: shlex.split(given) if isinstance(given, str) else given),
+]
+_DTYPE_ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+_ENGINE_ALIASES = {"llama.cpp": "llamacpp", "tensorrt-llm": "tensorrt", "trtllm": "tensorrt"}
+
+
+class Settings(ServiceSettings):
+    """A worker's settings."""
+
+    model: Annotated[str, Field(min_length=1)] = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    """A Hugging Face model id, a folder, or a .gguf file."""
+    revision: str | None = None
+    """The branch, tag or commit of a hub model."""
+    device: str = "auto"
+    """auto (CUDA, then MPS, then CPU), cpu, cuda, cuda:N or mps; cuda:N,M for an outside engine."""
+    dtype: Literal["auto", "float16", "bfloat16", "float32"] = "auto"
+    """auto, float16 (fp16), bfloat16 (bf16) or float32 (fp32)."""
+    engine: Annotated[str, Field(min_length=1)] = "auto"
+    """What runs the model: auto, torch, vllm, llamacpp or tensorrt."""
+    engine_url: str | None = Field(default=None, repr=False)
+    """A running server of that engine's, to use in place of starting one."""
+    engine_api_key: str | None = Field(default=None, repr=False)
+    """The key that the engine's server asks for."""
+    engine_model: str | None = None
+    """The name under which the server at engine_url has the model, if that is another."""
+    engine_command: _Words = ()
+    """The engine's program, if it is not on PATH under its usual name."""
+    engine_args: _Words = Field(default=(), repr=False)
+    """More arguments for the engine's server, quoted as in a shell."""
+    engine_wait: Seconds = 1800
+    """Seconds that the engine's server may take to become healthy."""
+    tokenizer: Annotated[str, Field(min_length=1)] | None = None
+    """A Hugging Face id or a folder with the tokenizer and chat format (the model's own)."""
+    renderer: Annotated[str, Field(min_length=1)] = "auto"
+    """The chat format: auto, hf, mistral, deepseek_v32, grok2, qwen_vl or none."""
+    chat_template: Path | None = None
+    """A Jinja file to use in place of the model's chat template."""
+    trust_remote_code: bool = False
+    """Run the Python code that a model ships."""
+    max_jobs: Annotated[int, Field(ge=1, le=MOST_JOBS)] | None = None
+    """The most jobs at once (16 on a CPU, 64 on a GPU)."""
+    max_context: Annotated[int, Field(ge=2)] | None = None
+    """The most tokens of prompt and answer together (the model's own limit)."""
+    kv_cache_tokens: Annotated[int, Field(ge=16)] | None = None
+    """The size of the KV pool in tokens (sized from free memory)."""
+    kv_cache_share: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of the free memory that the KV pool may take (0.9 on CUDA, else 0.25)."""
+    step_tokens: Count | None = None
+    """The most prompt tokens in a step beside running streams (64 on a CPU, 2048 on a GPU)."""
+    prefix_cache: bool = True
+    """Reuse the keys and values of a prompt's start that an earlier job computed."""
+    cache_dir: Path = Path("~/.cache/lmworker/prompts")
+    """The folder of named prompt caches, which workers can share."""
+    cache_max_bytes: Count = 10 * 2**30
+    """The most that those caches take together. The least recently used go first."""
+    max_image_pixels: Count = 64_000_000
+    """The most pixels in an image, before it is scaled."""
+    speculation: bool = True
+    """Guess ahead from the text so far, and with any drafter, where that pays."""
+    drafter: Annotated[str, Field(min_length=1)] | None = None
+    """A smaller model with the same tokenizer, to guess ahead with."""
+    native_kernels: bool = True
+    """Use lmworker's own kernels where they apply, for x86-64 and for CUDA."""
+    cuda_graphs: bool = True
+    """With those kernels on CUDA, replay small steps from recorded graphs."""
+    quantization: Literal["none", "int8"] = "none"
+    """none, or int8 weights, which save memory and change the answers a little."""
+    chunk_interval: Annotated[float, Field(ge=0, le=0.05)] = 0.03
+    """Seconds within which a job's tokens share a chunk; up to four times that under load."""
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """CPU threads for the model (one for each core)."""
+    name: str | None = None
+    """The worker's name in events and in Celery (lmworker-PID@HOST)."""
+    lease: Annotated[float, Field(ge=1, le=3600)] = 5
+    """Seconds of silence after which a worker's jobs go to another."""
+    grace: Seconds = 20
+    """Seconds that a stopping worker goes on before it hands its jobs over."""
+    takeover_wait: Seconds = 3600
+    """Seconds that a started job waits for a new worker before it is overdue."""
+    model_wait: Seconds = 120
+    """Seconds that a started job waits for a worker with its model, once another has come."""
+    max_solo_losses: Count = 2
+    """How many workers a job may lose while it runs alone."""
+    step_timeout: Annotated[float, Field(ge=1, le=1e9)] = 300
+    """Seconds after which one engine step counts as stuck."""
+    gpus_per_worker: Annotated[int, Field(ge=1, le=64)] = 1
+    """How many GPUs an outside engine spreads the model over."""
+    claims_dir: Path | None = None
+    """A folder through which the workers of one host each claim a free GPU."""
+    health_file: Path | None = None
+    """Where the worker keeps its state for `lmworker health`."""
+
+    @field_validator("device", "dtype", "quantization", mode="before")
+    @classmethod
+    def _any_letter_case(cls, value: Any) -> Any:
+        word = str(value).strip().lower()
+        return _DTYPE_ALIASES.get(word, word)
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, value: str) -> str:
+        value = re.sub(r"\s*,\s*(cuda:)?", ",", value)
+        if re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+(,[0-9]+)*)?", value):
+            return value
+        raise ValueError("should be auto, cpu, cuda, cuda:N, cuda:N,M or mps")
+
+    @field_validator("engine")
+    @classmethod
+    def _engine_as_typed(cls, value: str) -> str:
+        return value if ":" in value else _ENGINE_ALIASES.get(value.lower(), value.lower())
+
+    @field_validator("engine_url")
+    @classmethod
+    def _http_url(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(r"https?://[^\s/:][^\s]*", value):
+            raise ValueError("should look like http://HOST:PORT")
+        return value
+
+    @property
+    def is_gguf(self) -> bool:
+        """Whether the model is a GGUF file."""
+        return self.model.lower().endswith(".gguf")

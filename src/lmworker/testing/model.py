@@ -1,0 +1,155 @@
+"""A model that follows a script. One token is one byte."""
+
+import json
+import re
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, cast
+from weakref import WeakKeyDictionary
+
+from lmworker.errors import Error
+from lmworker.plan import Plan
+from lmworker.requests import GenerateFields
+from lmworker.runtime.engines.inbox import Inbox
+from lmworker.runtime.facts import ModelFacts
+from lmworker.runtime.generation import Generation
+from lmworker.runtime.planner import Rendered
+from lmworker.runtime.renderers.base import Conversation, ModelFiles, Prompt
+from lmworker.runtime.renderers.table import TableRenderer
+from lmworker.runtime.replies.formats import THINKING
+from lmworker.runtime.runtime import Runtime
+from lmworker.settings import Settings
+
+END = 256
+_CONTEXT = 100_000
+_Step = list[int] | Error | threading.Event
+
+
+class ByteRenderer(TableRenderer):
+    """Ids below 256 are bytes, 256 ends an answer, and any `markers` follow."""
+
+    def __init__(self, markers: Sequence[str] = ()) -> None:
+        controls = {text: END + at for at, text in enumerate(["<end>", *markers])}
+        pieces = [*(bytes([byte]) for byte in range(END)), *map(str.encode, controls)]
+        super().__init__(pieces, controls, {"eos": "<end>"})
+
+    @classmethod
+    def load(cls, files: ModelFiles, template: str | None) -> Self:
+        """It needs no file."""
+        return cls()
+
+    def render(self, conversation: Conversation) -> Prompt:
+        """`[user]Hi[assistant]`."""
+        turns = "".join(f"[{m['role']}]{m['content']}" for m in conversation.messages)
+        text = turns + "[assistant]" * conversation.add_generation_prompt + conversation.primer
+        return Prompt(text, self.encode_plain(text))
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Its bytes."""
+        return list(text.encode())
+
+
+@dataclass(frozen=True)
+class Script:
+    """One answer. `gate`, if there is one, holds it up after `text`."""
+
+    text: str
+    reasoning: str | None = None
+    tool_calls: Sequence[tuple[str, Mapping[str, Any]]] = ()
+    error: Error | None = None
+    gate: threading.Event | None = None
+    rest: str = ""
+
+    def steps(self, is_chat: bool) -> deque[_Step]:
+        """A word at a time."""
+        steps = deque[_Step]()
+        if self.reasoning and is_chat:
+            steps += [[END + 1], *_words(self.reasoning), [END + 2]]
+        steps += [*_words(self.text), *([self.gate] if self.gate else []), *_words(self.rest)]
+        for name, arguments in self.tool_calls:
+            call = json.dumps({"name": name, "arguments": arguments}).replace("</", r"<\/")
+            steps.append(list(f"<tool_call>\n{call}\n</tool_call>".encode()))
+        steps.append(self.error or [END])
+        return steps
+
+
+class ScriptedEngine(Inbox):
+    """Takes one step of each running job's script at a time."""
+
+    saturated, is_elastic, kv_usage = False, True, None
+
+    def __init__(self, settings: Settings, step_seconds: float) -> None:
+        super().__init__()
+        self.capacity, self.features = settings.max_jobs or 64, dict[str, bool]()
+        self.context_length, self._seconds = settings.max_context or _CONTEXT, step_seconds
+        self.scripts = WeakKeyDictionary[Generation, deque[_Step]]()
+
+    def run(self, on_step: Callable[[], None]) -> None:
+        """Step until stopped."""
+        running: list[Generation] = []
+        while not self.stopped:
+            while generation := self._next(wait=not running):
+                running.append(generation)
+            time.sleep(self._seconds)
+            for generation in running:
+                self.advance(generation)
+            running = [generation for generation in running if not generation.over]
+            on_step()
+
+    def advance(self, generation: Generation) -> None:
+        """One step of one job."""
+        steps, alternatives = self.scripts[generation], generation.plan.logprobs
+        match step := steps.popleft() if steps else None:
+            case None:  # it ignores the end token
+                generation.end("length")
+            case threading.Event():
+                steps.extendleft(() if step.is_set() else [step])
+            case Error():
+                generation.end(step)
+            case list():
+                for token in step:
+                    odds = [(token, 0.0)] * (1 + bool(alternatives))
+                    generation.add(token, None if alternatives is None else odds)
+
+
+class ScriptedRuntime(Runtime):
+    """It checks a request as any worker does, and then answers with what `script_for` gives."""
+
+    def __init__(
+        self, settings: Settings, step_seconds: float, script_for: Callable[[Any], Script]
+    ) -> None:
+        self._engine, self._script_for = ScriptedEngine(settings, step_seconds), script_for
+        name, ends = settings.model, frozenset([END])
+        renderer = ByteRenderer(THINKING[0])
+        renderer.places_images = True
+        super().__init__(
+            ModelFacts(name, name, "cpu", "float32", END + 3, ends), renderer, self._engine
+        )
+        for field in ("images", "max_image_size", "reasoning_effort", "cache", "cache_trim_tokens"):
+            del self._refused[field]
+        self._planned = threading.local()
+
+    def pictures(self, request: Mapping[str, Any]) -> list[Any]:
+        """They are taken, and not looked at."""
+        return []
+
+    def plan(
+        self, request: GenerateFields, parent: Rendered | None = None, pictures: Any = None
+    ) -> Plan:
+        """The usual 256 tokens would be only 256 bytes, so by default there is no limit."""
+        plan = super().plan(cast(GenerateFields, {"max_tokens": None, **request}), parent, [])
+        self._planned.steps = self._script_for(request).steps(plan.reply is not None)
+        return plan
+
+    def generation(self, plan: Plan, pictures: Any = ()) -> Generation:
+        """A grammar must compile, but the script is not held to it."""
+        generation = super().generation(plan)
+        generation.matcher, self._engine.scripts[generation] = None, self._planned.steps
+        return generation
+
+
+def _words(text: str) -> list[list[int]]:
+    return [list(word.encode()) for word in re.findall(r"\s*\S+|\s+", text)]

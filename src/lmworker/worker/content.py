@@ -1,0 +1,38 @@
+"""What logs and Celery's events show of prompts and answers: nothing, unless `log_content`."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from lmworker.journal.message import TICKET
+from lmworker.journal.steps import Command, Op
+from lmworker.logs import without_content
+from lmworker.worker.delivery import Delivery
+
+if TYPE_CHECKING:
+    from lmworker.worker.service import Service
+
+HIDDEN = "(hidden)"
+MOST_SHOWN = 4000
+
+
+def shown_request(service: "Service", delivery: Delivery) -> str:
+    """A task's arguments, as far as they may be shown."""
+    if not service.settings.log_content:
+        return HIDDEN
+    if delivery.is_job and delivery.headers.get(TICKET):
+        text = service.link.run(_recorded(service.jobs.key(delivery.task_id, "record")))
+    else:
+        text = json.dumps({**delivery.kwargs, **({"args": delivery.args} if delivery.args else {})})
+    return text[:MOST_SHOWN]
+
+
+def hide(event: dict[str, Any]) -> dict[str, Any]:
+    """The fields of one of Celery's events, without any content."""
+    kept = event | dict.fromkeys(event.keys() & {"args", "kwargs", "result", "traceback"}, HIDDEN)
+    if "exception" in event:
+        kept["exception"] = without_content(str(event["exception"]))
+    return kept
+
+
+def _recorded(key: str) -> Op[str]:
+    return (yield Command(["HGET", key, "request"])) or ""

@@ -1,0 +1,86 @@
+"""Flower, on the workers' own way to Redis, behind a login, and blind to prompts."""
+
+import asyncio
+import logging
+import secrets
+import signal
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from celery import Celery
+from flower import command, urls
+from flower.app import Flower
+from flower.views import BaseHandler
+from tornado.options import options
+
+from lmworker.errors import ConfigError
+from lmworker.journal.link import Link
+from lmworker.journal.queue import Queue
+from lmworker.journal.steps import ping
+from lmworker.listening import cannot_listen, is_loopback, url_of
+from lmworker.settings import FlowerSettings
+from lmworker.worker.broker import broker_settings
+from lmworker.worker.content import hide
+
+log = logging.getLogger(__name__)
+
+
+class _Broker:
+    """Flower's own reads the password from Celery's settings, which never have it."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def queues(self, names: Iterable[str]) -> list[dict[str, Any]]:
+        def depth(name: str) -> int:
+            return self._link.run(Queue(name).depth())
+
+        return [{"name": n, "messages": await asyncio.to_thread(depth, n)} for n in names]
+
+
+def serve(settings: FlowerSettings) -> None:
+    """Until SIGTERM. Flower's own `FLOWER_*` variables apply, below any setting of ours."""
+    link = Link(settings.redis_url, settings.key_prefix, patience=0)
+    link.run(ping())
+    _set_options(settings)
+    app = Celery("lmworker")
+    app.conf.update(**broker_settings(link.address), accept_content=["json"])
+    BaseHandler.get_broker = lambda _: _Broker(link)
+    flower = Flower(capp=app, options=options, **urls.settings)
+    flower.broker_uri = str(link.address)
+    if not settings.log_content:
+        # A stock client can announce a task with its arguments, and no worker sees that event.
+        take = flower.events.on_event
+        flower.events.on_event = lambda e: take(hide(e) if _is_sent_to_us(e) else e)
+    try:
+        flower.start_http_server()
+    except OSError as error:
+        raise cannot_listen("flower", options.address, options.port, error) from None
+    log.info("Flower is at %s", url_of(options.address, options.port))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    try:
+        flower.start()
+    finally:
+        flower.stop()
+
+
+def _set_options(settings: FlowerSettings) -> None:
+    options.address, options.port = settings.flower_host, settings.flower_port
+    command.apply_env_options()
+    for ours, theirs in (("flower_host", "address"), ("flower_port", "port")):
+        if ours in settings.model_fields_set:
+            setattr(options, theirs, getattr(settings, ours))
+    if settings.flower_login:
+        options.basic_auth = [settings.flower_login]
+    if not (options.basic_auth or options.auth):
+        if not is_loopback(options.address):
+            raise ConfigError("flower_login: is needed beyond loopback")
+        options.basic_auth = [f"admin:{secrets.token_urlsafe(12)}"]
+        log.warning("Log in to Flower as %s, or set flower_login", options.basic_auth[0])
+    command.extract_settings()
+    logging.getLogger("tornado.access").setLevel(logging.ERROR)
+
+
+def _is_sent_to_us(event: dict[str, Any]) -> bool:
+    return event["type"] == "task-sent" and str(event.get("name")).startswith("lmworker.")
