@@ -1,57 +1,101 @@
-# REDIS_PASSWORD=... FLOWER_LOGIN=name:password docker compose up
-# Both can go in a .env file. The Redis password is part of a URL: use letters and digits.
+# cp .env.example .env, fill it in, and then: docker compose up
+# docs/deployment.md has the rest.
 
-x-redis-url: &redis-url redis://:${REDIS_PASSWORD:?set REDIS_PASSWORD}@redis:6379/0
+x-environment: &environment
+  LMWORKER_REDIS_URL: redis://:${REDIS_PASSWORD:?set REDIS_PASSWORD in .env}@redis:6379/0
+  LMWORKER_QUEUE: ${LMWORKER_QUEUE:-}
+  LMWORKER_LOG_FORMAT: ${LMWORKER_LOG_FORMAT:-}
+
+x-service: &service
+  build: .
+  init: true
+  depends_on:
+    redis:
+      condition: service_healthy
+  restart: unless-stopped
 
 services:
   redis:
     image: redis:7
     command:
       - redis-server
+      - --bind
+      - 0.0.0.0
+      - --port
+      - "6379"
       - --appendonly
       - "yes"
       - --maxmemory-policy
       - noeviction
       - --requirepass
-      - ${REDIS_PASSWORD:?set REDIS_PASSWORD}
+      - ${REDIS_PASSWORD:?set REDIS_PASSWORD in .env}
     environment:
-      REDISCLI_AUTH: ${REDIS_PASSWORD:?set REDIS_PASSWORD}
+      REDISCLI_AUTH: ${REDIS_PASSWORD:?set REDIS_PASSWORD in .env}
     healthcheck:
-      test: redis-cli ping | grep -q PONG
+      test: redis-cli -p 6379 ping | grep -q PONG
       interval: 2s
-    ports:
-      - 127.0.0.1:6379:6379
+      start_period: 5m
     volumes:
       - redis:/data
     restart: unless-stopped
 
   worker:
-    build: .
+    <<: *service
+    command: [lmworker, worker]
     environment:
-      LMWORKER_REDIS_URL: *redis-url
+      <<: *environment
       LMWORKER_MODEL: ${LMWORKER_MODEL:-}
+      LMWORKER_DTYPE: ${LMWORKER_DTYPE:-}
+      LMWORKER_MAX_JOBS: ${LMWORKER_MAX_JOBS:-}
+      LMWORKER_MAX_CONTEXT: ${LMWORKER_MAX_CONTEXT:-}
+      LMWORKER_THREADS: ${LMWORKER_THREADS:-}
+      LMWORKER_HEALTH_FILE: /tmp/lmworker.health
       HF_TOKEN: ${HF_TOKEN:-}
     volumes:
       - cache:/home/lmworker/.cache
-    depends_on:
-      redis:
-        condition: service_healthy
-    # The worker's own grace is 20 s, and handing its jobs over takes a few more.
+    # Docker shows "starting" while it loads, "healthy" once ready, and "unhealthy" if stuck.
+    healthcheck:
+      test: [CMD, lmworker, health]
+      interval: 10s
+      start_period: 30m
+    # The worker's own grace is 20 s, and handing its jobs over takes up to 15 more.
     stop_grace_period: 35s
-    restart: unless-stopped
 
   flower:
-    build: .
-    command: [celery, flower]
+    <<: *service
+    command: [lmworker, flower, --host, 0.0.0.0, --port, "5555"]
     environment:
-      CELERY_BROKER_URL: *redis-url
-      FLOWER_BASIC_AUTH: ${FLOWER_LOGIN:?set FLOWER_LOGIN to name:password}
+      <<: *environment
+      LMWORKER_FLOWER_LOGIN: ${FLOWER_LOGIN:?set FLOWER_LOGIN in .env, as name:password}
     ports:
       - 127.0.0.1:5555:5555
-    depends_on:
-      redis:
-        condition: service_healthy
-    restart: unless-stopped
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:5555/healthcheck')"]
+      interval: 10s
+
+  metrics:
+    <<: *service
+    profiles: [metrics]
+    command: [lmworker, metrics, --host, 0.0.0.0, --port, "9465"]
+    environment: *environment
+    ports:
+      - 127.0.0.1:9465:9465
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:9465/metrics')"]
+      interval: 10s
+
+  gateway:
+    <<: *service
+    profiles: [gateway]
+    command: [lmworker, gateway, --host, 0.0.0.0, --port, "8000"]
+    environment:
+      <<: *environment
+      LMWORKER_API_KEYS: ${LMWORKER_API_KEYS:-}
+    ports:
+      - 127.0.0.1:8000:8000
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/health')"]
+      interval: 10s
 
 volumes:
   redis:

@@ -3,7 +3,10 @@
 import json
 from dataclasses import dataclass
 
-KEYS_OF_NO_JOB = ("_kombu.binding", "lmworker:since", "lmworker:queue:lmworker:model:")
+KEYS_OF_NO_JOB = (
+    *("_kombu.binding", "lmworker:since", "lmworker:fleet:"),
+    *("lmworker:queue:lmworker:model:", "lmworker:queue:lmworker:outcomes"),
+)
 
 
 @dataclass

@@ -3,12 +3,15 @@
 import os
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 from celery import Celery
 
 from lmworker import Client
-from tests.support.waiting import until
+from lmworker.journal import census
+from lmworker.journal.link import Link
+from tests.support.waiting import free_port, is_listening, until
 
 ROOT = Path(__file__).parents[2]
 SCRIPTED = [sys.executable, "-m", "tests.support.scripted"]
@@ -64,6 +67,25 @@ class Fleet:
 
     def worker(self, **options):
         return self.start(**options).ready()
+
+    def serve(self, name, **settings):
+        """Flower, the exporter or the gateway, once it listens. Its address is its `url`."""
+        port = settings.setdefault(f"{name}_port", free_port())
+        service = self.start([*LMWORKER, name], **settings)
+        service.port, service.url = port, f"http://127.0.0.1:{port}"
+        until(lambda: is_listening(port) or not service.alive, 60, f"{name} to listen")
+        assert service.alive, service.log
+        return service
+
+    def command(self, *arguments, **options):
+        """One of the commands that end by themselves."""
+        environment = {**os.environ, "LMWORKER_REDIS_URL": self.url}
+        options = {"capture_output": True, "text": True, "timeout": 120, **options}
+        return subprocess.run([*LMWORKER, *map(str, arguments)], env=environment, **options)
+
+    def census(self):
+        with closing(Link(self.url, "lmworker", 0)) as link:
+            return link.run(census.take("lmworker"))
 
     def named(self, name):
         return next(worker for worker in self.workers if worker.name == name)

@@ -9,6 +9,7 @@ A prompt can hold an order to the engine:
     !fail      fail this job alone
 
 `python -m tests.support.scripted` runs a worker on it, with the settings of the environment.
+With arguments it is the `lmworker` command, all of whose workers are such.
 """
 
 import functools
@@ -18,7 +19,7 @@ import sys
 import threading
 import time
 
-from lmworker.errors import EngineError
+from lmworker.errors import ConfigError, EngineError
 from lmworker.runtime.facts import ModelFacts
 from lmworker.runtime.runtime import Runtime
 from lmworker.testing.model import END, ByteRenderer, ScriptedEngine
@@ -64,6 +65,8 @@ def _next_token(generation):
 def load(settings):
     """The model's name stands for its weights."""
     print("loading", file=sys.stderr, flush=True)
+    if settings.model == "absent":
+        raise ConfigError("model: absent is not a folder")
     time.sleep(float(os.environ.get("SCRIPTED_LOAD_SECONDS", 0)))
     step_seconds = float(os.environ.get("SCRIPTED_STEP_SECONDS", 0.01))
     engine = SeededEngine(
@@ -75,9 +78,14 @@ def load(settings):
 
 
 if __name__ == "__main__":
+    from lmworker import children, cli
     from lmworker.settings import Settings
-    from lmworker.worker.celery_app import create_app
+    from lmworker.worker import celery_app
 
-    worker = create_app(Settings.load({}), load).Worker(task_events=True)
+    celery_app.create_app = functools.partial(celery_app.create_app, load=load)
+    if sys.argv[1:]:
+        children.LMWORKER[:] = [sys.executable, "-m", "tests.support.scripted"]
+        cli.main()
+    worker = celery_app.create_app(Settings.load({})).Worker(task_events=True)
     worker.start()
     sys.exit(worker.exitcode)

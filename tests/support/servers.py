@@ -2,13 +2,12 @@
 
 import os
 import shutil
-import socket
 import subprocess
 
 import pytest
 import redis
 
-from tests.support.waiting import free_port, until
+from tests.support.waiting import free_port, is_listening, until
 
 
 def need(program):
@@ -43,5 +42,4 @@ class RedisServer:
 
     def _listening(self):
         assert self.process.poll() is None, "Redis did not start"
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+        return is_listening(self.port)

@@ -12,6 +12,7 @@ from lmworker.journal.claims import Bid, Claims, Write
 from lmworker.settings import Settings
 from lmworker.tasks.attempt import Attempt
 from lmworker.tasks.generate import GenerateTask, NotHere
+from lmworker.tasks.meter import Meter
 from tests.support import scripted
 from tests.support.checker import Journal, sound
 
@@ -77,7 +78,7 @@ def test_a_reply_that_is_read_late_does_not_count_as_news_of_the_job(
     client, run, claims, monkeypatch
 ):
     record = run(claims.claim(Bid(client.generate(prompt="a").id, "a", "message")))[1]
-    attempt, now = Attempt(record, "a", ()), time.monotonic()
+    attempt, now = Attempt(record, "a", (), Meter()), time.monotonic()
     write = attempt.next_write()
     [reply] = run(claims.write([write]))
     monkeypatch.setattr(time, "monotonic", lambda: now + 600)
@@ -146,7 +147,7 @@ def test_a_hand_over_is_not_a_loss(client, run, claims):
 def test_a_forgotten_job_leaves_no_key_and_never_runs(client, task, redis):
     job = client.generate(prompt="secret")
     job.forget()
-    assert redis.keys() == []
+    assert redis.keys() == ["lmworker:fleet:queues"]
     with pytest.raises(NotHere):
         task(job)
 

@@ -6,11 +6,10 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 
 import lmworker
 from lmworker.requests import EnqueueFields, TokenizeFields
-from lmworker.settings import Settings
+from lmworker.settings import UpSettings
 from tests.support.fleet import ROOT
 
 NAMES = """
@@ -56,13 +55,13 @@ def test_both_clients_take_the_same_arguments(blocking, asynchronous):
 def test_the_client_and_the_command_line_import_nothing_heavy():
     code = "import sys, lmworker, lmworker.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"torch", "transformers", "numpy", "celery"} & set(loaded)
+    assert not {"torch", "transformers", "numpy", "celery", "fastapi"} & set(loaded)
 
 
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("settings.md", Settings.model_fields),
+        ("settings.md", UpSettings.model_fields),
         ("interface.md", {**EnqueueFields.__annotations__, **TokenizeFields.__annotations__}),
         ("interface.md", CODES.split()),
     ],
@@ -73,11 +72,7 @@ def test_the_reference_names_everything(page, names):
     assert set(names) <= quoted
 
 
-def test_compose_gives_a_worker_real_settings_and_the_time_to_drain():
-    services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
-    worker = services["worker"]
-    ours = [name for name in worker["environment"] if name.startswith("LMWORKER_")]
-    assert {name.removeprefix("LMWORKER_").lower() for name in ours} <= set(Settings.model_fields)
-    assert int(worker["stop_grace_period"].removesuffix("s")) >= Settings().grace + 10
-    ports = [port for service in services.values() for port in service.get("ports", ())]
-    assert all(port.startswith("127.0.0.1:") for port in ports)
+def test_the_gateway_imports_no_torch():
+    code = "import sys, lmworker.gateway.server, lmworker.testing; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "transformers", "tokenizers", "jinja2", "PIL"} & set(loaded)

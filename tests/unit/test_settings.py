@@ -1,8 +1,12 @@
+import json
+
+import click
 import pytest
 
 from lmworker import Client, ConfigError
+from lmworker.cli.flags import settings_flags, take_settings
 from lmworker.journal.address import Address
-from lmworker.settings import Settings, check_environment
+from lmworker.settings import Settings, UpSettings, check_environment
 from tests.support.fleet import ROOT
 
 
@@ -16,7 +20,9 @@ def load(tmp_path):
     return from_file
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "config").iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "config").glob("*.toml")), ids=lambda path: path.name
+)
 def test_each_example_loads(path):
     assert {"model", "queue"} <= Settings.load({}, path).model_fields_set
 
@@ -31,6 +37,7 @@ def test_a_flag_outranks_a_variable_which_outranks_the_file(load, monkeypatch):
 
 def test_a_file_as_windows_saves_it_reads_the_same(load):
     assert load('\ufeffmax-jobs = 3\r\ndtype = "BF16"\r\n') == load('max_jobs=3\ndtype="bfloat16"')
+    assert load("max_jobs = 3\r\n".encode("utf-16")) == load("max_jobs = 3")
 
 
 @pytest.mark.parametrize(
@@ -45,7 +52,7 @@ def test_a_file_as_windows_saves_it_reads_the_same(load):
         ('dtype = "int3"', "dtype: .*bfloat16.*int3"),
         ('device = "gpu"', "device: .*cuda:N"),
         ("lease = nan", "lease: "),
-        ("max_jobs = 3".encode("utf-16"), "save it as UTF-8"),
+        ('name = "é"'.encode("cp1252"), "save it as UTF-8"),
     ],
 )
 def test_a_wrong_file_is_refused_with_its_cause(load, content, complaint):
@@ -99,3 +106,45 @@ def test_a_wrong_url_is_refused_without_being_quoted(url):
     with pytest.raises(ConfigError, match="redis_url: ") as refusal:
         Address.parse(url)
     assert "sesame" not in str(refusal.value)
+
+
+SAMPLES = {
+    "device": "CUDA:1", "dtype": "FP16", "quantization": "Int8", "engine": "llama.cpp",
+    "log_level": "DEBUG", "log_format": "JSON", "engine_url": "http://a:1", "lease": 1.5,
+    "kv_cache_share": 0.5, "chunk_interval": 0.01, "flower_login": "a:b c", "queue": "q",
+    "engine_command": "a 'b c'", "engine_args": "--a='$b'", "key_prefix": "p",
+    "api_keys": "k'1, k~2", "cors_origins": "*",
+}
+
+
+def sample(name, field):
+    if field.annotation is bool:
+        return not field.default
+    kinds = str(field.annotation)
+    return SAMPLES.get(name, 17 if "int" in kinds or "float" in kinds else "a é#b")
+
+
+def test_every_setting_reads_the_same_from_a_file_a_variable_and_a_flag(tmp_path, monkeypatch):
+    @click.command()
+    @settings_flags(UpSettings)
+    def read(**given):
+        return take_settings(UpSettings, given)
+
+    values = {name: sample(name, field) for name, field in UpSettings.model_fields.items()}
+    flags = []
+    for name, value in values.items():
+        flag = name.replace("_", "-")
+        flags += {"True": [f"--{flag}"], "False": [f"--no-{flag}"]}.get(
+            str(value), [f"--{flag}={value}"]
+        )
+    (file := tmp_path / "a.toml").write_text(
+        "".join(f"{n}={json.dumps(v)}\n" for n, v in values.items())
+    )
+    from_flags = read(flags, standalone_mode=False)
+    assert from_flags.changed(*values) == set(values)
+    assert read(["--config", str(file)], standalone_mode=False) == from_flags
+    as_typed = {f"LMWORKER_{name.upper()}": str(value) for name, value in values.items()}
+    for environment in (as_typed, from_flags.as_environment()):
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        assert read([], standalone_mode=False) == from_flags

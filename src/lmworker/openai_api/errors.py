@@ -7,9 +7,17 @@ from lmworker.errors import Error
 
 _STATUSES = {
     **dict.fromkeys(("invalid_request", "context_length", "unsupported"), 400),
-    "invalid_api_key": 401, "forbidden": 403, "not_found": 404, "method_not_allowed": 405,
-    "conflict": 409, "cancelled": 409, "too_large": 413, "queue_full": 429,
-    "unavailable": 503, "expired": 504, "timeout": 504,
+    "invalid_api_key": 401,
+    "forbidden": 403,
+    "not_found": 404,
+    "method_not_allowed": 405,
+    "conflict": 409,
+    "cancelled": 409,
+    "too_large": 413,
+    "queue_full": 429,
+    "unavailable": 503,
+    "expired": 504,
+    "timeout": 504,
 }
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

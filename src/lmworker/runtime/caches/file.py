@@ -5,6 +5,7 @@ kv.N  [tokens, row]         block N: each layer's keys and then its values, head
 sums  int64 [blocks]        a CRC-32 of the model's identity, a block's ids and its rows
 """
 
+import os
 import zlib
 from pathlib import Path
 
@@ -43,6 +44,9 @@ class Saved:
         shared = min(len(prompt), len(self._ids))
         differences = np.flatnonzero(self._ids.numpy()[:shared] != prompt[:shared])
         self.tokens = int(differences[0]) if len(differences) else shared
+        if 2 * self.tokens > len(self._ids) and hasattr(os, "posix_fadvise"):
+            with path.open("rb") as file:  # the disk then reads while the engine copies
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def rows(self, start: int) -> torch.Tensor:
         """The rows from a position to the end of its block. Raises if they are damaged."""

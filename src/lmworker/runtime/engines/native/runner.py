@@ -14,6 +14,9 @@ from lmworker.runtime.engines.native.forward import Activations, Batch, Pass, ru
 from lmworker.runtime.engines.native.tiles import COLUMNS, FEATURES, ROWS
 from lmworker.runtime.engines.native.weights import aligned, pack
 
+_WARM_BYTES = 2**26
+"""Taken at load, as a virtual machine can need milliseconds for each new megabyte."""
+
 
 def obstacle(model: Any) -> str | None:
     """Why the kernels cannot run a model that is on the CPU, if they cannot."""
@@ -46,6 +49,7 @@ class NativeRunner:
         """Replace the pool."""
         shape = (self._layers, pages, self._heads, 2 * PAGE * self._width)
         self._pool = aligned(shape, self._dtype)
+        self._pool[:, : _WARM_BYTES // (PAGE * self.bytes_per_token)] = 0
 
     def run(self, spans: list[Span], inlaid: torch.Tensor | None = None) -> torch.Tensor:
         """One forward pass. The logits hold until the next."""
@@ -87,10 +91,10 @@ class NativeRunner:
         keys = keys.unflatten(3, (-1, PAGE, step)).permute(1, 4, 0, 2, 3, 5)
         values = values.unflatten(3, (-1, width, step)).permute(1, 3, 5, 0, 2, 4)
         their_keys, their_values = rows.view(-1, PAGE, layers, 2, heads, width).unbind(3)
-        return [
-            (their_keys.unflatten(4, (-1, step)), keys),
-            (their_values.unflatten(1, (-1, step)), values),
-        ]
+        their_keys = their_keys.unflatten(4, (-1, step))
+        # torch copies slowly along an axis of two, so a pair moves as one word, or in two goes.
+        halves = zip(their_values.unflatten(1, (-1, step)).unbind(2), values.unbind(2), strict=True)
+        return [(their_keys.view(torch.int32), keys.view(torch.int32)), *halves]
 
     def _batch(self, spans: list[Span], inlaid: int) -> Batch:
         """The kernels check no index, so this does."""

@@ -115,7 +115,7 @@ class Engine(ABC):
         """
 
     async def check(self) -> None:  # noqa: B027
-        """Raise `EngineLost` if the engine has died. This is called every second."""
+        """Raise `EngineLost` if the engine has died. This is called every few seconds."""
 
     async def stop(self) -> None:  # noqa: B027
         """Free whatever `start` took, even if that failed."""

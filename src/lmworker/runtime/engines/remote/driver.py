@@ -1,6 +1,7 @@
 """An outside engine as the runtime's: an event loop on the engine's thread, with a task a job."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,8 +13,10 @@ from lmworker.runtime.generation import Generation
 
 log = logging.getLogger(__name__)
 
-_SWEEP_SECONDS = 0.02
+_SWEEP_SECONDS = 0.1
 _CHECK_SECONDS = 1
+_CHECKS_SKIPPED = 4
+"""While tokens come. On a CPU, each call takes time from the server."""
 
 
 class Driver:
@@ -30,7 +33,7 @@ class Driver:
     ) -> None:
         self.engine, self._offer, self._loop, self.features = engine, offer, loop, features
         self.capacity, self.context_length = offer.capacity, offer.context_length
-        self.busy = self._stopped = self._has_news = False
+        self.busy = self._stopped = self._has_news = self._is_heard = False
         self._arrivals: asyncio.Queue[Generation | None] = asyncio.Queue()
         self._tasks: dict[asyncio.Task[None], Generation] = {}
 
@@ -84,9 +87,11 @@ class Driver:
         self.busy = bool(self._tasks)
 
     async def _watch(self) -> None:
-        while True:
+        for turn in itertools.cycle(range(1 + _CHECKS_SKIPPED)):
+            self._is_heard = False
             await asyncio.sleep(_CHECK_SECONDS)
-            await self.engine.check()
+            if not (self._is_heard and turn):
+                await self.engine.check()
 
     async def _answer(self, job: Generation) -> None:
         course = Course(self.engine, self._offer, job)
@@ -110,5 +115,5 @@ class Driver:
             self._loop.call_soon(self._report)
 
     def _report(self) -> None:
-        self._has_news = False
+        self._has_news, self._is_heard = False, True
         self._on_step()

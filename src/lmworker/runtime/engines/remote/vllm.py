@@ -19,7 +19,7 @@ from lmworker.runtime.generation import Odds
 
 _MOST_JOBS = 256
 _USUAL_JOB_TOKENS = 1024
-_METRICS_SECONDS = 5
+_METRICS_SECONDS = 4
 _HOTTEST = 2
 _WITH_IMAGES = "inference/v1/generate"
 

@@ -1,0 +1,132 @@
+"""The Compose files as Compose reads them, and each service's command outside a container."""
+
+import json
+import os
+import re
+import subprocess
+import sysconfig
+import tomllib
+
+import httpx
+import pytest
+
+from lmworker.settings import Settings
+from lmworker.settings.client import all_names
+from tests.support.fleet import ROOT, WorkerProcess
+from tests.support.models import SMOL
+from tests.support.servers import need
+from tests.support.waiting import free_port, until
+
+FILLED = {"REDIS_PASSWORD": "a1b2", "FLOWER_LOGIN": "op:pass", "LMWORKER_API_KEYS": "key"}
+FILLED["LMWORKER_MODEL"] = SMOL
+DOCKERFILE = (ROOT / "Dockerfile").read_text()
+
+
+def compose(*files, **variables):
+    flags = [word for name in ("docker-compose.yml", *files) for word in ("-f", name)]
+    command = [need("docker-compose"), *flags, "--env-file", ".env.example", "--profile", "*"]
+    command += ["config", "--format", "json"]
+    return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+
+
+def services(*files):
+    return json.loads(compose(*files, **FILLED).stdout)["services"]
+
+
+def test_the_defaults_are_safe():
+    refused = compose()
+    assert (
+        refused.returncode != 0,
+        "set REDIS_PASSWORD" in refused.stderr or "set FLOWER" in refused.stderr,
+    ) == (True, True)
+    found = services()
+    assert "ports" not in found["redis"]
+    assert {port["host_ip"] for each in found.values() for port in each.get("ports", ())} == {
+        "127.0.0.1"
+    }
+    assert {name for name, each in found.items() if "profiles" not in each} == {
+        "redis",
+        "worker",
+        "flower",
+    }
+    worker = found["worker"]
+    assert not worker.keys() & {"ports", "container_name", "hostname"}  # or it could not scale
+    assert int(worker["stop_grace_period"].removesuffix("s")) >= Settings().grace + 15
+    variables = {name for each in found.values() for name in each["environment"]}
+    assert {
+        n.removeprefix("LMWORKER_").lower() for n in variables if "LMWORKER" in n
+    } <= all_names()
+    assert re.findall(r"^USER (\w+)", DOCKERFILE, re.M) == ["lmworker"]
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    assert set(re.search(r"/src\[(.*)\]", DOCKERFILE)[1].split(",")) <= set(extras)
+
+
+def test_gpu_replicas_see_every_gpu_and_share_a_folder_of_claims():
+    worker = services("docker-compose.gpu.yml")["worker"]
+    [devices] = worker["deploy"]["resources"]["reservations"]["devices"]
+    assert devices == {"driver": "nvidia", "count": -1, "capabilities": ["gpu"]}
+    mounts = [volume["target"] for volume in worker["volumes"]]
+    assert worker["environment"]["LMWORKER_CLAIMS_DIR"] in mounts
+    assert all(mount in DOCKERFILE for mount in mounts)  # or root would own the volume
+    assert set(worker["build"]["args"]) <= set(re.findall(r"^ARG (\w+)", DOCKERFILE, re.M))
+
+
+@pytest.fixture
+def host(tmp_path):
+    """Runs a service as it is written, but on loopback and on free ports."""
+    ports = {port: str(free_port()) for port in ("6379", "5555", "9465", "8000")}
+    changes = {"0.0.0.0": "127.0.0.1", "@redis:": "@127.0.0.1:", "/tmp/": f"{tmp_path}/", **ports}
+    started = []
+
+    def local(text):
+        return re.sub("|".join(map(re.escape, changes)), lambda found: changes[found[0]], text)
+
+    class Host:
+        port, described = ports, services()
+
+        def environment(self, name):
+            own = {k: local(v) for k, v in self.described[name]["environment"].items() if v}
+            path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+            return {**os.environ, "PATH": path, **own}
+
+        def start(self, name, *more):
+            command = [*map(local, self.described[name]["command"]), *more]
+            started.append(WorkerProcess(command, self.environment(name), tmp_path / f"{name}.log"))
+            return started[-1]
+
+        def check(self, name):
+            kind, *words = map(local, self.described[name]["healthcheck"]["test"])
+            command = words if kind == "CMD" else ["sh", "-c", *words]
+            return subprocess.run(
+                command, env=self.environment(name), capture_output=True, text=True
+            )
+
+    yield Host()
+    for process in started:
+        process.kill()
+        print(process.log[-2000:])
+
+
+def test_each_services_command_passes_its_own_health_check(host, tmp_path):
+    need("redis-server")
+    running = {}
+    for name in ("redis", "flower", "metrics", "gateway", "worker"):
+        assert host.check(name).returncode == 1
+        running[name] = host.start(name, *["--dir", str(tmp_path)] * (name == "redis"))
+        if name == "worker":
+            assert until(lambda: host.check(name).stdout.replace("down\n", "")) == "loading\n"  # noqa: B023
+        until(lambda name=name: host.check(name).returncode == 0, 180, f"{name} to be healthy")
+    asked = {"model": SMOL, "prompt": "One, two, three,", "max_tokens": 1, "temperature": 0}
+    url, key = (
+        f"http://127.0.0.1:{host.port['8000']}/v1/completions",
+        {"Authorization": "Bearer key"},
+    )
+    assert httpx.post(url, json=asked).status_code == 401
+    assert (
+        httpx.post(url, json=asked, headers=key, timeout=60).json()["choices"][0]["text"] == " four"
+    )
+    for process in reversed(running.values()):
+        process.process.terminate()
+        assert process.exit_code() == 0
