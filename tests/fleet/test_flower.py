@@ -66,8 +66,8 @@ def test_flowers_controls_steer_a_worker(fleet, client):
     until(lambda: api.get(f"/api/task/info/{jobs[0].id}").json()["state"] == "REVOKED")
     pool = api.get("/api/workers?refresh=1").json()["w0@test"]["stats"]["pool"]
     assert [pool[n] for n in ("model", "device", "running-jobs", "max-concurrency")] == [
-        "scripted",
-        "cpu",
+        ["scripted"],
+        ["cpu"],
         1,
         1,
     ]

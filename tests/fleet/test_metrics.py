@@ -104,11 +104,14 @@ def test_a_real_prometheus_runs_every_query_and_raises_an_alert(fleet, tmp_path)
         try:
             api = f"http://127.0.0.1:{port}/api/v1"
             until(lambda: is_listening(port) and httpx.get(f"{api}/alerts").is_success, 60)
-            [alert] = until(lambda: httpx.get(f"{api}/alerts").json()["data"]["alerts"], 60)
-            assert (
-                alert["labels"].items()
-                >= {"alertname": "LmworkerNoWorker", "queue": "forsaken"}.items()
-            )
+
+            def alerts():
+                found = httpx.get(f"{api}/alerts").json()["data"]["alerts"]
+                return [
+                    (each["labels"]["alertname"], each["labels"].get("queue")) for each in found
+                ]
+
+            until(lambda: alerts() == [("LmworkerNoWorker", "forsaken")], 60)
             for query in QUERIES:
                 filled = query.replace("$queue", ".*").replace("$__rate_interval", "1m")
                 httpx.get(f"{api}/query", params={"query": filled}).raise_for_status()

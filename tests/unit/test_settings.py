@@ -109,11 +109,23 @@ def test_a_wrong_url_is_refused_without_being_quoted(url):
 
 
 SAMPLES = {
-    "device": "CUDA:1", "dtype": "FP16", "quantization": "Int8", "engine": "llama.cpp",
-    "log_level": "DEBUG", "log_format": "JSON", "engine_url": "http://a:1", "lease": 1.5,
-    "kv_cache_share": 0.5, "chunk_interval": 0.01, "flower_login": "a:b c", "queue": "q",
-    "engine_command": "a 'b c'", "engine_args": "--a='$b'", "key_prefix": "p",
-    "api_keys": "k'1, k~2", "cors_origins": "*",
+    "device": "CUDA:1",
+    "dtype": "FP16",
+    "quantization": "Int8",
+    "engine": "llama.cpp",
+    "log_level": "DEBUG",
+    "log_format": "JSON",
+    "engine_url": "http://a:1",
+    "lease": 1.5,
+    "kv_cache_share": 0.5,
+    "chunk_interval": 0.01,
+    "flower_login": "a:b c",
+    "queue": "q",
+    "engine_command": "a 'b c'",
+    "engine_args": "--a='$b'",
+    "key_prefix": "p",
+    "api_keys": "k'1, k~2",
+    "cors_origins": "*",
 }
 
 

@@ -24,13 +24,13 @@ class InlinePool(BasePool):
         """Never a signal: every task shares the process with the model."""
 
     def _get_info(self) -> dict[str, Any]:
-        """Flower opens a worker's page with this table."""
+        """Flower opens a worker's page with this table. It respells any text that is not in a list."""
         report = self.app.service.reporter.describe()
         return {
-            "model": report.model,
+            "model": [report.model],
             "engine": report.engine,
-            "device": report.place,
-            "queue": report.queue,
+            "device": [report.place],
+            "queue": [report.queue],
             "state": report.state,
             "running-jobs": report.running,
             "max-concurrency": report.capacity,
