@@ -10,7 +10,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints
 override PROMPT := $(value PROMPT)
 export PROMPT
 
-.PHONY: run test test-vllm lint chaos soak bench gpu-check gpu gpu-wheels
+.PHONY: run test test-vllm lint chaos soak big-batch bench bench-fleet gpu-check gpu gpu-wheels
 
 run: .venv/.worker
 	@$(BIN)/lmworker run $(ARGS) -- "$$PROMPT"
@@ -29,6 +29,12 @@ chaos: .venv/.dev
 
 soak: .venv/.dev
 	$(BIN)/python -m tests.long.soak $(ARGS)
+
+big-batch: .venv/.dev
+	$(BIN)/python -m tests.long.batch
+
+bench-fleet: .venv/.dev
+	$(BIN)/python -m benchmarks.fleet $(ARGS)
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks --prompts "$(PROMPTS)" $(ARGS)

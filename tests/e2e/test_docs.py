@@ -17,10 +17,11 @@ def examples(page):
 
 
 @pytest.fixture(scope="module")
-def fleet(tmp_path_factory):
+def fleet(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("docs")
     server = RedisServer(folder / "redis")
     fleet = Fleet(server.url, folder)
+    request.addfinalizer(server.kill), request.addfinalizer(fleet.close)
     (folder / "my_module.py").write_text(examples("docs/renderers.md")[-1])
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(folder), prepend=":")
@@ -29,8 +30,6 @@ def fleet(tmp_path_factory):
         patch.setenv("LMWORKER_REDIS_URL", server.url)
         fleet.worker(**REAL), own.ready()
         yield fleet
-    fleet.close()
-    server.kill()
 
 
 def printed(code, capsys):

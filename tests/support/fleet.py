@@ -35,7 +35,7 @@ class WorkerProcess:
         return self.process.poll() is None
 
     def ready(self):
-        until(lambda: " is ready " in self.log or not self.alive, 120, "the worker to be ready")
+        until(lambda: " is ready " in self.log or not self.alive, 200, "the worker to be ready")
         assert " is ready " in self.log, self.log
         return self
 

@@ -55,9 +55,10 @@ def task(client, monkeypatch):
     runtime = scripted.load(SETTINGS)
     task = GenerateTask(runtime, client._link, SETTINGS, "worker")
     threading.Thread(target=runtime.engine.run, args=[task.writer.on_step], daemon=True).start()
-    threading.Thread(target=task.writer.run, daemon=True).start()
+    threading.Thread(target=task.writer.run, args=[ended := threading.Event()], daemon=True).start()
     yield lambda job, owner="a": task.run(Bid(job.id, owner, "message"), None)
     runtime.engine.stop()
+    ended.set()
 
 
 def lapse(redis, job):

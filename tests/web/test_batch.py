@@ -46,10 +46,10 @@ def entries(path):
         CLEAN,
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r").rstrip(),
-        'Custom ID\t Prompt \ttemperature\tnote\r\na\t"Héllo, ""you"""\t0.5\t=1+1\r\nb\t"Two\nlines"'.encode(
-            "utf-16"
-        ),
-        'sep=;\nMy prompts;;;\n;;;\ncustom_id;prompt;temperature;note;;\na;"Héllo, ""you""";0,5;=1+1;;\n;;;\nb;"Two\nlines"\n\x1a',
+        "Custom ID\t Prompt \ttemperature\tnote\r\n"
+        'a\t"Héllo, ""you"""\t0.5\t=1+1\r\nb\t"Two\nlines"'.encode("utf-16"),
+        "sep=;\nMy prompts;;;\n;;;\ncustom_id;prompt;temperature;note;;\n"
+        'a;"Héllo, ""you""";0,5;=1+1;;\n;;;\nb;"Two\nlines"\n\x1a',
     ],
     ids=["clean", "windows", "old mac", "unicode text", "european"],
 )
@@ -186,7 +186,7 @@ def test_an_interrupted_run_goes_on_where_it_was(fleet, model, redis, tmp_path, 
 def test_reading_and_resuming_hold_no_row(tmp_path):
     def peak(count):
         source, output = tmp_path / f"{count}.csv", tmp_path / f"{count}.jsonl"
-        source.write_text("prompt,note\n" + "Tell me a story.,x\n" * count)
+        source.write_text("prompt,note\n" + f"{'Tell me a story. ' * 10},x\n" * count)
         tracemalloc.start()
         for is_done in (False, True):
             with Ledger(output) as ledger:
@@ -200,4 +200,4 @@ def test_reading_and_resuming_hold_no_row(tmp_path):
         tracemalloc.stop()
         return most
 
-    assert peak(20_000) < peak(8_000) + 100_000
+    assert peak(6000) < peak(2000) + 100_000

@@ -15,6 +15,7 @@ from tests.support.servers import RedisServer
 
 ASKED = [{"role": "user", "content": "What is the capital of Norway?"}]
 CHAT = {"model": SMOL, "messages": ASKED, "temperature": 0, "max_completion_tokens": 24}
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's own /v1/completions is
 
 
 class Place(pydantic.BaseModel):
@@ -23,10 +24,11 @@ class Place(pydantic.BaseModel):
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
+def served(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("openai")
     server = RedisServer(folder / "redis")
     fleet = Fleet(server.url, folder)
+    request.addfinalizer(server.kill), request.addfinalizer(fleet.close)
     real = {"command": [*LMWORKER, "worker"], "device": "cpu", "dtype": "float32", "lease": 30}
     fleet.start(**real, model=SMOL, max_context=512, threads=1)
     fleet.start(**real, model=SMOLVLM, queue="images", threads=1)
@@ -36,9 +38,7 @@ def served(tmp_path_factory):
     }
     for worker in fleet.workers[:2]:
         worker.ready()
-    yield fleet
-    fleet.close()
-    server.kill()
+    return fleet
 
 
 @pytest.fixture

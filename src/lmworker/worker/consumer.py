@@ -24,7 +24,7 @@ class InlinePool(BasePool):
         """Never a signal: every task shares the process with the model."""
 
     def _get_info(self) -> dict[str, Any]:
-        """Flower opens a worker's page with this table. It respells any text that is not in a list."""
+        """A worker's page in Flower opens with this. Flower respells a text outside a list."""
         report = self.app.service.reporter.describe()
         return {
             "model": [report.model],
