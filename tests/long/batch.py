@@ -43,9 +43,7 @@ def main(folder, server):
         )
     ran = server.client.hgetall("lmworker:queue:lmworker:outcomes")
     early, most = sizes[len(sizes) // 20][0], [max(column) for column in zip(*sizes, strict=True)]
-    print(
-        f"{time.monotonic() - began:.0f} s; jobs: {ran}; {early} MiB early, {most[0]} at most"
-    )
+    print(f"{time.monotonic() - began:.0f} s; jobs: {ran}; {early} MiB early, {most[0]} at most")
     print(f"Redis held {most[1]} MiB at most")
     assert ran == {"length": str(ROWS)}
     assert most[0] - early < MOST_GROWTH_MIB
