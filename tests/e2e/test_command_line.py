@@ -90,6 +90,7 @@ def test_run_brings_its_own_broker_and_worker(model, tmp_path, broker):
     assert json.loads(finished.stdout)["token_ids"] == stock_greedy(model, [1, 286], 8)
     assert ("keeps nothing" in finished.stderr) == (broker == "fakeredis")
     assert "Traceback" not in finished.stderr
+    assert "leaked" not in finished.stderr
 
 
 @pytest.mark.parametrize("moment", ["loading", "streaming"])

@@ -1,5 +1,6 @@
 """A worker's life apart from Celery: one load, its threads, and its ways of stopping."""
 
+import atexit
 import gc
 import itertools
 import logging
@@ -46,6 +47,7 @@ def load_model(settings: Settings) -> Runtime:
     except ModuleNotFoundError as error:
         raise ConfigError(f"a worker needs {error.name}: pip install 'lmworker[worker]'") from None
     gc.freeze()  # or each full collection would walk torch and transformers, and stall every job
+    atexit.register(gc.unfreeze)  # or Triton lists its own objects as leaks
     return runtime
 
 
