@@ -83,6 +83,7 @@ def test_a_bad_row_names_its_line_and_spares_the_rest(rows):
         ("2", asked("fine", seed=2), {}),
         ("9", asked("last"), {}),
     ]
+    assert rows("prompt\na\0")[0][1].startswith("has a NUL")
     assert rows(b"prompt\ncaf\xe9, please", encoding="cp1252") == [("1", asked("café, please"), {})]
     assert rows("a \r\n\r\n b\u2028c".encode("utf-16"), "in.txt") == [
         ("1", asked("a"), {}),
@@ -99,6 +100,7 @@ def test_a_bad_row_names_its_line_and_spares_the_rest(rows):
         ("in.json", '[\n{"prompt": "a"}]', "one whole JSON object on each line"),
         ("in.txt", '{"prompt": "a"}', "looks like JSON Lines"),
         ("in.txt", "\n", "is empty"),
+        ("in.csv", "prompt,seed\n,\n", "has no rows"),
     ],
 )
 def test_a_file_that_is_wrong_as_a_whole_is_refused(rows, name, content, cause):

@@ -65,6 +65,8 @@ class Source:
             raise ConfigError(f"{self.path} should have one whole JSON object on each line")
         if self.kind == "text" and not self.format and re.fullmatch(r'\{\s*".*\}', first):
             raise ConfigError(f"{self.path} looks like JSON Lines; give --format jsonl or text")
+        if not any(self):
+            raise ConfigError(f"{self.path} has no rows under its header")
         names = self._table().names if self.kind == "csv" else []
         known = {*FIELDS, plain(self.prompt_column), "custom_id", "system"}
         return [
@@ -103,6 +105,8 @@ class Source:
     def _check_text(self, text: str) -> None:
         if len(text) > self.longest:
             raise TooLarge(f"longer than {self.longest} characters (max_request_bytes)")
+        if "\0" in text:
+            raise InvalidRequest("has a NUL character; remove it, or save the file as UTF-8")
         if _NO_TEXT.search(text):
             raise InvalidRequest(
                 f"not {self.encoding} text; save the file as UTF-8, or give --encoding, "
