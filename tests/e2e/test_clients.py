@@ -137,3 +137,32 @@ def test_an_async_reader_that_never_waits_still_gets_what_is_there(served):
 
 def test_a_text_task_can_wait_without_a_limit(served):
     assert served.client().tokenize(text="a", timeout=None).token_ids == [97]
+
+
+def test_a_task_is_cancelled_at_whichever_moment(served):
+    async def ask(job):
+        await job.status()
+        await asyncio.sleep(0.2)
+
+    async def main():
+        async with AsyncClient(served.url) as client:
+            job, ignored = await client.generate(prompt="say:a"), []
+            for turns in [*range(12)] * 2:
+                await job.status()
+                task = asyncio.create_task(ask(job))
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                task.cancel()
+                await asyncio.wait([task])
+                ignored += [] if task.cancelled() else [turns]
+            return ignored
+
+    assert asyncio.run(main()) == []
+
+
+def test_one_async_client_serves_many_loops_and_each_takes_its_connections_along(served):
+    client = AsyncClient(f"{served.url}?client_name=loops")
+    job = asyncio.run(client.generate(prompt="say:a"))
+    assert [asyncio.run(job.result(timeout=30)).text for _ in range(3)] == ["a"] * 3
+    redis = served.client()._link.redis
+    until(lambda: "loops" not in [each["name"] for each in redis.client_list()])

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import math
 import time
+from collections.abc import AsyncGenerator
 from typing import Any
 
 import redis.asyncio
@@ -12,23 +13,45 @@ from redis.exceptions import RedisError
 from lmworker.journal import steps
 from lmworker.journal.address import Address
 from lmworker.journal.link import Patience, connect
-from lmworker.journal.shared_read import SharedRead
+from lmworker.journal.shared_read import SharedRead, honouring_cancels
 from lmworker.journal.steps import Command, Op, Script, Step, T, Wait
 
 _COMMANDS_AT_ONCE = 16
 
 
-class AsyncLink:
-    """The asyncio counterpart of `Link`. It belongs to the event loop that first uses it."""
+class _Connections:
+    """Those of one event loop."""
 
-    def __init__(self, url: str, key_prefix: str, patience: float) -> None:
-        address = Address.parse(url)
+    def __init__(self, address: Address, key_prefix: str) -> None:
         self._redis = connect(redis.asyncio, address, _COMMANDS_AT_ONCE + SharedRead.CONNECTIONS)
-        self._patience = Patience(address, patience)
         self._prefix = key_prefix
         self._script = functools.cache(lambda name: self._redis.register_script(steps.source(name)))
         self._turns = asyncio.Semaphore(_COMMANDS_AT_ONCE)
         self._reads = SharedRead(self._redis, key_prefix)
+
+    async def take(self, step: Step) -> Any:
+        match step:
+            case Command(arguments):
+                async with self._turns:
+                    return await self._redis.execute_command(*arguments)
+            case Script(name, arguments):
+                async with self._turns:
+                    return await self._script(name)(args=[self._prefix, *arguments])
+            case Wait():
+                return await self._reads.wait(step)
+
+    async def close(self) -> None:
+        await self._reads.close()
+        await self._redis.aclose()
+
+
+class AsyncLink:
+    """The asyncio counterpart of `Link`. Test clients and WSGI servers use it from many loops."""
+
+    def __init__(self, url: str, key_prefix: str, patience: float) -> None:
+        self._address, self._prefix = Address.parse(url), key_prefix
+        self._patience = Patience(self._address, patience)
+        self._by_loop: dict[asyncio.AbstractEventLoop, AsyncGenerator[_Connections, None]] = {}
 
     async def run(self, op: Op[T], timeout: float | None = None) -> T:
         """Carry out an operation. `timeout` bounds only the wait for an absent Redis."""
@@ -43,28 +66,33 @@ class AsyncLink:
             reply = await self._persist(step, deadline)
 
     async def close(self) -> None:
-        """Close every connection."""
-        await self._reads.close()
-        await self._redis.aclose()
+        """Close this loop's connections."""
+        if kept := self._by_loop.get(asyncio.get_running_loop()):
+            await kept.aclose()
 
     async def _persist(self, step: Step, deadline: float) -> Any:
-        since = time.monotonic()
+        since, loop = time.monotonic(), asyncio.get_running_loop()
         while True:
+            if loop not in self._by_loop:
+                self._by_loop[loop] = self._keep(loop)
+            connections = await anext(self._by_loop[loop])
             try:
-                reply = await self._take(step)
+                with honouring_cancels():
+                    reply = await connections.take(step)
             except RedisError as error:
                 await asyncio.sleep(self._patience.pause_after(error, since, deadline))
             else:
                 self._patience.reached = True
                 return reply
 
-    async def _take(self, step: Step) -> Any:
-        match step:
-            case Command(arguments):
-                async with self._turns:
-                    return await self._redis.execute_command(*arguments)
-            case Script(name, arguments):
-                async with self._turns:
-                    return await self._script(name)(args=[self._prefix, *arguments])
-            case Wait():
-                return await self._reads.wait(step)
+    async def _keep(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[_Connections, None]:
+        """A generator, because a loop closes those as it ends, and has no other hook."""
+        connections = None
+        try:
+            connections = _Connections(self._address, self._prefix)
+            while True:
+                yield connections
+        finally:
+            del self._by_loop[loop]
+            if connections:
+                await connections.close()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 from redis.exceptions import RedisError
@@ -11,6 +12,21 @@ from lmworker.journal import steps
 from lmworker.journal.steps import Entries, Wait
 
 _BLOCK_MS = 500
+
+
+@contextlib.contextmanager
+def honouring_cancels() -> Iterator[None]:
+    """redis-py sends under `wait_for`, which in Python 3.11 drops a last-moment cancel."""
+    task = asyncio.current_task()
+    assert task
+    before = task.cancelling()
+    try:
+        yield
+    except RedisError:
+        if task.cancelling() <= before:
+            raise
+    if task.cancelling() > before:
+        raise asyncio.CancelledError
 
 
 class SharedRead:
@@ -72,9 +88,10 @@ class SharedRead:
             streams = {key: f"{after}-0" for key, after in cursors.items()}
             self._blocked = True
             try:
-                reply = await self._redis.xread(
-                    {**streams, self._bell: self._heard}, steps.READ_COUNT, _BLOCK_MS
-                )
+                with honouring_cancels():
+                    reply = await self._redis.xread(
+                        {**streams, self._bell: self._heard}, steps.READ_COUNT, _BLOCK_MS
+                    )
             except RedisError as error:
                 for future in asked:
                     if not future.done():
