@@ -4,6 +4,7 @@ import asyncio
 import json
 import resource
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
@@ -156,6 +157,28 @@ def test_a_caller_that_leaves_cancels_its_job(model, connect, client, redis, str
             "/v1/chat/completions", json={**CHAT, "stream": stream}, timeout=2
         )
     assert only_job(client, redis).result(timeout=30).finish_reason == "cancelled"
+
+
+def test_a_stopping_gateway_ends_each_open_request_properly(model, connect, client):
+    http = connect()
+    for _ in range(3):
+        model.reply("So far", after_pause="")
+    job = http.post("/v1/jobs", json=CHAT).json()
+    with ThreadPoolExecutor() as pool:
+        replies = [
+            pool.submit(http.get, job["events_url"]),
+            pool.submit(http.post, "/v1/chat/completions", json=CHAT),
+            pool.submit(http.post, "/v1/chat/completions", json={**CHAT, "stream": True}),
+        ]
+        until(lambda: len(model.requests) == 3)
+        http.gateway.signal(signal.SIGTERM)
+    events, plain, stream = (reply.result() for reply in replies)
+    assert [*events_in(events.iter_lines())][-1][1]["type"] == "chunk"
+    assert (plain.status_code, plain.json()["error"]["code"]) == (503, "unavailable")
+    assert [*events_in(stream.iter_lines())][-1][1] == plain.json()
+    assert (http.gateway.exit_code(), "Traceback" in http.gateway.log) == (0, False)
+    assert client.job(stream.headers["X-Request-Id"]).result(30).finish_reason == "cancelled"
+    assert client.job(job["id"]).status() == "running"
 
 
 def test_a_killed_gateways_job_is_cancelled_and_a_read_one_is_not(fleet, connect, client, redis):

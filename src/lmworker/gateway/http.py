@@ -9,7 +9,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from lmworker.errors import Error, InvalidRequest, TooLarge
+from lmworker import sse
+from lmworker.errors import Error, InvalidRequest, TooLarge, Unavailable
 from lmworker.openai_api.errors import describe
 
 _HEADERS = {
@@ -51,43 +52,61 @@ def refusal(error: Error) -> Response:
 
 
 class Attended(Response):
-    """Work that stops when its caller goes, also while nothing is being sent."""
+    """Work that stops when its caller goes or the gateway does, also while nothing is being sent.
+
+    A stream that `resumes` then just ends, and any other reply ends with an error.
+    """
 
     def __init__(
         self,
         respond: Callable[[], Awaitable[Response]],
         close: Callable[[], Awaitable[None]] | None = None,
+        resumes: bool = False,
     ) -> None:
         super().__init__()
-        self._respond, self._close = respond, close
+        self._respond, self._close, self._resumes = respond, close, resumes
+        self._sent: Message | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work, leaving = (
-            asyncio.create_task(self._work(scope, send)),
-            asyncio.ensure_future(receive()),
-        )
+        work = asyncio.create_task(self._work(scope, send))
+        leaving = asyncio.create_task(_departure(receive))
+        closing = asyncio.create_task(scope["app"].state.closing.wait())
         try:
-            while not work.done():
-                await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
-                if leaving.done():
-                    if leaving.result()["type"] == "http.disconnect":
-                        break
-                    leaving = asyncio.ensure_future(receive())
+            ended, _ = await asyncio.wait([work, leaving, closing], return_when="FIRST_COMPLETED")
         finally:
-            leaving.cancel()
-            work.cancel()
+            for task in (work, leaving, closing):
+                task.cancel()
             await asyncio.wait([work])
             if self._close:
                 await self._close()
         if not work.cancelled():
             work.result()
+        elif closing in ended:
+            await self._break_off(scope, send)
 
     async def _work(self, scope: Scope, send: Send) -> None:
+        async def noting(message: Message) -> None:
+            await send(message)
+            self._sent = message
+
         try:
             response = await self._respond()
         except Error as error:
             response = refusal(error)
-        await response(scope, _nothing, send)
+        await response(scope, _nothing, noting)
+
+    async def _break_off(self, scope: Scope, send: Send) -> None:
+        error = Unavailable("this gateway is stopping; send the request again")
+        if self._sent is None:
+            await refusal(error)(scope, _nothing, send)
+        elif self._sent.get("more_body"):
+            last = b"" if self._resumes else sse.frame(describe(error)[1])
+            await send({"type": "http.response.body", "body": last})
+
+
+async def _departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def _nothing() -> Awaitable[Message]:

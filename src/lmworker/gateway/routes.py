@@ -116,17 +116,17 @@ class Routes:
         async def respond() -> Response:
             return StreamingResponse(*await sse.respond_async(job, last, keep_alive))
 
-        return Attended(respond)
+        return Attended(respond, resumes=True)
 
     async def text_task(self, method: str, request: Request) -> Response:
         """A task that needs no forward pass."""
         self._keys.caller(request)
-        return await self._call(method, await self._body(request))
+        return Attended(functools.partial(self._call, method, await self._body(request)))
 
     async def capabilities(self, request: Request, model: str | None = None) -> Response:
         """What a model's workers serve."""
         self._keys.caller(request)
-        return await self._call("capabilities", {"model": model})
+        return Attended(functools.partial(self._call, "capabilities", {"model": model}))
 
     async def _call(self, method: str, fields: dict[str, Any]) -> Response:
         queue = await self.router.queue_for(fields.pop("model", None))

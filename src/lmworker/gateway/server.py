@@ -1,5 +1,6 @@
 """The app, and the process that serves it."""
 
+import asyncio
 import logging
 import resource
 import signal
@@ -27,7 +28,16 @@ from lmworker.settings import GatewaySettings
 log = logging.getLogger(__name__)
 
 _MOST_FILES = 65536
-_DRAIN_SECONDS = 5
+_DRAIN_SECONDS, _LAST_SECOND = 5, 8
+
+
+class _Server(uvicorn.Server):
+    """Ends open requests with a proper reply, before uvicorn would cut them off."""
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        app: Any = self.config.app
+        asyncio.get_running_loop().call_later(_DRAIN_SECONDS, app.state.closing.set)
+        await super().shutdown(sockets)
 
 
 def create_app(settings: GatewaySettings) -> FastAPI:
@@ -40,6 +50,7 @@ def create_app(settings: GatewaySettings) -> FastAPI:
         await routes.router.link.close()
 
     app = FastAPI(openapi_url=None, lifespan=lifespan)
+    app.state.closing = asyncio.Event()
     app.include_router(routes.table())
     for kind in (Error, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
@@ -70,10 +81,10 @@ def serve(settings: GatewaySettings) -> None:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     # A URL can hold a job's token, so there is no access log.
     quiet: dict[str, Any] = {"log_config": None, "access_log": False}
-    config = uvicorn.Config(create_app(settings), timeout_graceful_shutdown=_DRAIN_SECONDS, **quiet)
+    config = uvicorn.Config(create_app(settings), timeout_graceful_shutdown=_LAST_SECOND, **quiet)
     log.info("The gateway is at %s/v1", url_of(host, port))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again at its end
-    uvicorn.Server(config).run([listener])
+    _Server(config).run([listener])
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
