@@ -135,10 +135,11 @@ def _check_counts(fields: Mapping[str, Any], limits: ClientSettings) -> None:
 
 
 def _without_blanks(message: Any) -> Any:
-    """OpenAI's own replies carry such fields as a null `refusal` and empty `annotations`."""
+    """OpenAI's replies have such blanks as a null `refusal`, and its SDK adds `parsed`."""
     if not isinstance(message, dict):
         return message
     known = Message.__annotations__
+    message = {key: value for key, value in message.items() if key != "parsed"}
     return {key: value for key, value in message.items() if key in known or value not in (None, [])}
 
 

@@ -123,6 +123,7 @@ def test_completions_take_texts_and_ids(served, api):
         assert "".join(each.choices[0].text for each in chunks) == expected
 
 
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # the SDK's own, of `parsed`
 def test_structured_output_and_a_tool_round_trip(api):
     roomy = {**CHAT, "max_completion_tokens": 80}
     assert isinstance(
@@ -141,6 +142,13 @@ def test_structured_output_and_a_tool_round_trip(api):
         True,
         None,
     )
+    [parsed] = api.chat.completions.parse(**roomy, response_format=Place).choices
+    again = {**CHAT, "messages": [*ASKED, parsed.message, *ASKED]}
+    greedy, narrow = (
+        api.chat.completions.create(**again | how).choices[0].message.content
+        for how in ({}, {"temperature": 2, "top_p": 0})
+    )
+    assert greedy == narrow
     opening = api.chat.completions.create(**CHAT, response_format={"type": "json_object"})
     assert opening.choices[0].message.content.startswith("{")
 

@@ -102,6 +102,8 @@ def read_order(path: str, body: Mapping[str, Any], limits: ClientSettings) -> Or
     if "stream_options" in own and not own.get("stream"):
         raise InvalidRequest("stream_options: has no use without stream")
     _add_format(own, fields)
+    if type(fields.get("top_p")) in (int, float) and not fields["top_p"]:
+        fields |= {"top_p": 1, "top_k": 1}  # OpenAI reads 0 as the likeliest token alone
     if labels := {name: own[name] for name in _LABELS if name in own}:
         given = fields.get("metadata", {})
         fields["metadata"] = labels | (given if isinstance(given, dict) else {"metadata": given})
