@@ -1,5 +1,6 @@
 """lmworker's tasks as signatures of your own Celery app, for chains, groups and chords."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any, TypeVar, Unpack
 
@@ -59,11 +60,13 @@ class Signatures:
 
         An lmworker worker sends the next task, and it does not know your `task_routes`.
         """
-        parts = [*getattr(work, "tasks", ()), *([work.body] if isinstance(work, chord) else [])]
-        for name in ("link", "link_error"):
-            linked = work.options.get(name) or []
-            parts += linked if isinstance(linked, list | tuple) else [linked]
-        for part in filter(None, parts):
+        body = [work.body] if isinstance(work, chord) and work.body else []
+        if work.subtask_type or work.task.startswith("lmworker."):
+            for holder in (work, *body):
+                for errback in _linked(holder, "link_error"):
+                    self._check_errback(errback)
+        linked = [*_linked(work, "link"), *_linked(work, "link_error")]
+        for part in (*getattr(work, "tasks", ()), *body, *linked):
             self.route(part)
         if not (work.subtask_type or work.options.get("queue")):
             task = self._app.tasks.get(work.task)
@@ -71,6 +74,17 @@ class Signatures:
             found = self._app.amqp.router.route(own, work.task, work.args, work.kwargs, task)
             work.set(queue=found["queue"].name)
         return work
+
+    def _check_errback(self, errback: Signature) -> None:
+        """Celery passes a request, an error and a traceback only within the worker that failed."""
+        if (task := self._app.tasks.get(errback.task)) and not errback.immutable:
+            try:
+                inspect.signature(task.run).bind("id", *errback.args, **errback.kwargs)
+            except TypeError:
+                raise InvalidRequest(
+                    f"link_error: {errback.task} will get only the failed task's id; "
+                    "give its other parameters defaults"
+                ) from None
 
     def _call(self, method: str, fields: Mapping[str, Any]) -> Signature:
         given = with_files_read(fields, self._settings.max_request_bytes)
@@ -81,3 +95,8 @@ class Signatures:
         options = {"queue": Queue(self._settings.queue).lane_for(task).name, "serializer": "json"}
         options |= {"argsrepr": "()", "kwargsrepr": "(hidden)"}  # from any monitor of the app's
         return Signature(task, (), dict(kwargs), options | more, app=self._app)
+
+
+def _linked(work: Signature, option: str) -> list[Signature]:
+    linked = work.options.get(option) or []
+    return list(linked) if isinstance(linked, list | tuple) else [linked]

@@ -69,3 +69,19 @@ def test_a_wrong_field_is_refused_before_anything_is_sent(fleet):
     app.conf.broker_transport_options = {"global_keyprefix": "a"}
     with pytest.raises(lmworker.ConfigError, match="global_keyprefix"):
         Signatures(app)
+
+
+def test_an_errback_that_could_never_be_called_is_refused(fleet):
+    lm = Signatures(app := fleet.celery())
+
+    @app.task(name="three", shared=False)
+    def three(request, error, traceback): ...
+
+    @app.task(shared=False)
+    def one(failed, error=None, traceback=None): ...
+
+    for work in (lm.generate(), lm.generate() | one.s(), chord([lm.generate()], one.s())):
+        lm.route(work.on_error(one.s()))
+        with pytest.raises(lmworker.InvalidRequest, match="three will get only the failed task's"):
+            lm.route(work.on_error(three.s()))
+    assert lm.route(one.s().on_error(three.s())).options["queue"] == "celery"
