@@ -46,6 +46,18 @@ def test_replies_follow_the_script(scripted_worker):
     assert [each.get("prompt") for each in scripted_worker.requests] == [None, "two", None, "x"]
 
 
+def test_scripts_go_to_jobs_in_the_order_of_the_queue(model):
+    client, texts = model.client(), [str(n) for n in range(60)]
+    for text in texts:
+        model.reply(text)
+    slow = client.generate(messages=HI * 5000)
+    client.generate(prompt="a" * 100_000)
+    jobs = [slow, *(client.generate(prompt="x") for _ in texts[1:])]
+    assert [job.result(timeout=30).text for job in jobs] == texts
+    with pytest.raises(TypeError, match="such as EngineError"):
+        model.reply(error=RuntimeError())
+
+
 def test_it_runs_chains_and_leaves_the_process_as_it_was(monkeypatch):
     monkeypatch.setenv("LMWORKER_QUEUE", "production")
     before, current = set(threading.enumerate()), celery.current_app._get_current_object()

@@ -1,7 +1,9 @@
 """The worker that a test steers."""
 
+import itertools
 import threading
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -10,10 +12,12 @@ from lmworker.errors import Error
 from lmworker.journal.fake import fake_redis
 from lmworker.settings import ClientSettings, Settings
 from lmworker.testing.model import Script, ScriptedRuntime
+from lmworker.worker.delivery import current_delivery
 from lmworker.worker.embedded import embedded
 
 # The lease outlasts a breakpoint.
 _DEFAULTS = {"model": "scripted", "name": "scripted@test", "lease": 3600, "grace": 0}
+_LONGEST_TURN = 2
 
 
 class ScriptedWorker:
@@ -38,7 +42,9 @@ class ScriptedWorker:
         """The fields of each generate job that has started, in order."""
         self._scripts: list[tuple[str, Script]] = []
         self._gates: list[threading.Event] = []
-        self._lock, self._held = threading.Lock(), ExitStack()
+        self._lock, self._held = threading.Condition(), ExitStack()
+        self._started: set[str] = set()
+        self._taken: Callable[[], list[str]] = list
 
     def reply(
         self,
@@ -55,6 +61,8 @@ class ScriptedWorker:
         With `after_pause`, the job stops after `text` until `resume`, and then says that.
         It ends with `tool_calls`, which are names and arguments, and then with any `error`.
         """
+        if not isinstance(error, Error | None):
+            raise TypeError(f"error: should be an lmworker.Error, such as EngineError: {error!r}")
         gate = None if after_pause is None else threading.Event()
         script = Script(text, reasoning, tool_calls, error, gate, after_pause or "")
         with self._lock:
@@ -77,7 +85,8 @@ class ScriptedWorker:
             self.url = self._settings.redis_url if is_given else stack.enter_context(fake_redis())
             self._settings = self._settings.model_copy(update={"redis_url": self.url})
             runtime = ScriptedRuntime(self._settings, self._step, self._script_for)
-            stack.enter_context(embedded(self._settings, lambda _: runtime))
+            service = stack.enter_context(embedded(self._settings, lambda _: runtime))
+            self._taken = lambda: service.lanes[0].tags
             self._held = stack.pop_all()
         return self
 
@@ -93,9 +102,20 @@ class ScriptedWorker:
             ids = (token for token in asked if isinstance(token, int) and token < 256)
             asked = "".join(texts) + bytes(ids).decode(errors="replace")
         with self._lock:
+            self._await_turn(current_delivery.get().tag)
             self.requests.append(dict(request))
             for at, (when, script) in enumerate(self._scripts):
                 if when in (asked or ""):
                     del self._scripts[at]
                     return script
         return Script(self.default_reply)
+
+    def _await_turn(self, tag: str) -> None:
+        """Each job starts on a thread of its own, and scripts should go by the queue's order."""
+        deadline = time.monotonic() + _LONGEST_TURN
+        while time.monotonic() < deadline:
+            if self._started.issuperset(itertools.takewhile(tag.__ne__, self._taken())):
+                break
+            self._lock.wait(0.005)  # one that is refused leaves without a word
+        self._started.add(tag)
+        self._lock.notify_all()

@@ -13,11 +13,11 @@ from lmworker.settings import Settings
 from lmworker.worker.celery_app import create_app
 from lmworker.worker.content import HIDDEN
 from lmworker.worker.delivery import Delivery
-from lmworker.worker.service import Load
+from lmworker.worker.service import Load, Service
 
 
 @contextmanager
-def embedded(settings: Settings, load: Load) -> Iterator[None]:
+def embedded(settings: Settings, load: Load) -> Iterator[Service]:
     """Serve for the length of the block."""
     app, name = create_app(settings, load, set_as_current=False, fixups=[]), settings.name or ""
     service = app.service
@@ -32,7 +32,7 @@ def embedded(settings: Settings, load: Load) -> Iterator[None]:
     service.load(name)
     service.open(handle)
     try:
-        yield
+        yield service
     finally:
         service.drain()
         for thread in service.threads:

@@ -34,12 +34,12 @@ class Lane:
         self._link, self._settings, self._may_take = link, settings, may_take
         self._jobs_queue = Queue(settings.queue)
         self._closed = False
-        self._tags: set[str] = set()
+        self._tags: list[str] = []
         self._changed = threading.Condition()
 
     @property
     def tags(self) -> list[str]:
-        """The messages that it holds."""
+        """The messages that it holds, in the order in which it took them."""
         with self._changed:
             return list(self._tags)
 
@@ -73,7 +73,7 @@ class Lane:
                 self._changed.wait(_ROOM_SECONDS)
                 return None
             tag = uuid.uuid4().hex
-            self._tags.add(tag)
+            self._tags.append(tag)
             return tag
 
     def _take(self, tag: str, handle: Callable[[Delivery], None]) -> None:
@@ -129,5 +129,5 @@ class Lane:
 
     def _let_go(self, tag: str) -> None:
         with self._changed:
-            self._tags.discard(tag)
+            self._tags.remove(tag)
             self._changed.notify_all()
