@@ -84,7 +84,11 @@ def test_a_bad_row_names_its_line_and_spares_the_rest(rows):
         ("9", asked("last"), {}),
     ]
     assert rows("prompt\na\0")[0][1].startswith("has a NUL")
-    assert rows(b"prompt\ncaf\xe9, please", encoding="cp1252") == [("1", asked("café, please"), {})]
+    for encoding in ("windows-1252", "latin-1", "utf-8-sig"):
+        saved = "prompt\ncafé, please".encode(encoding)
+        assert rows(saved, encoding=encoding) == [("1", asked("café, please"), {})]
+    with pytest.raises(ConfigError, match="'base64' is unknown"):
+        rows("prompt\na", encoding="base64")
     assert rows("a \r\n\r\n b\u2028c".encode("utf-16"), "in.txt") == [
         ("1", asked("a"), {}),
         ("2", asked("b\u2028c"), {}),
@@ -162,6 +166,25 @@ def test_both_kinds_of_line_are_answered_and_a_second_run_does_only_the_failed(
     ):
         assert cause in fleet.command("batch", source, "--output", target).stderr
     assert notes.read_text() == "Mine"
+
+
+def test_an_unreadable_row_takes_no_other_rows_id_and_no_column_misleads(fleet, model, tmp_path):
+    source, output = tmp_path / "in.csv", tmp_path / "out.jsonl"
+    source.write_text("id,prompt,Model\n2,a,big\n7,b,big,stray\n")
+    for said in ("'Model' is only copied to the output. --model sets that.", "(1 before)"):
+        assert said in fleet.command("batch", source, "--output", output).stderr
+        assert {each["line"]: each["custom_id"] for each in entries(output)} == {2: "2", 3: None}
+    run = fleet.command("batch", source, "--output", output, "--queue", "other")
+    assert "from another request" in run.stderr
+
+
+def test_a_flag_for_logprobs_reaches_openais_lines(fleet, model, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    body = {"model": "scripted", **asked("a")}
+    source.write_text(json.dumps({"url": "/v1/chat/completions", "body": body}))
+    assert fleet.command("batch", source, "--output", output, "--logprobs", 1).returncode == 0
+    [choice] = ChatCompletion(**entries(output)[0]["response"]["body"]).choices
+    assert len(choice.logprobs.content[0].top_logprobs) == 1
 
 
 @pytest.mark.parametrize(("number", "repeats"), [(signal.SIGINT, 4), (signal.SIGKILL, 0)])

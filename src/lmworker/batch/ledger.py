@@ -86,7 +86,7 @@ class Ledger(ExitStack):
             match entry:
                 case {"v": int(version)} if version > FORMAT:
                     raise ConfigError(f"--output: {self.path} is from a later release of lmworker")
-                case {"v": int(), "custom_id": str(key), "request_hash": request, "error": error}:
+                case {"v": int(), "custom_id": key, "request_hash": request, "error": error}:
                     if not error:
                         self._index.execute("REPLACE INTO done VALUES (?, ?)", [key, request])
                         yield text + "\n"

@@ -1,5 +1,6 @@
 """A file's lines, in constant memory."""
 
+import codecs
 import functools
 import io
 from collections.abc import Iterator
@@ -40,9 +41,11 @@ def read_lines(path: Path, encoding: str, longest: int) -> Iterator[Line]:
 def _blocks(path: Path, encoding: str) -> Iterator[str]:
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     try:
+        "".encode(encoding)  # refuses such codecs as base64
+        known = webencodings.Encoding(encoding, codecs.lookup(encoding))
         with path.open("rb") as file:
             blocks = iter(functools.partial(file.read, _BLOCK), b"")
-            texts, _ = webencodings.iter_decode(blocks, encoding, "surrogateescape")
+            texts, _ = webencodings.iter_decode(blocks, known, "surrogateescape")
             yield from map(newlines.decode, texts)
             yield newlines.decode("", final=True)
     except OSError as error:

@@ -21,10 +21,12 @@ _NO_TEXT = re.compile("[\0\ud800-\udfff]")
 
 @dataclass
 class Row:
-    """Without a `custom_id` of its own, it has its place among the rows, from 1."""
+    """Without a `custom_id` of its own, it has its `place` among the rows, from 1."""
 
     line: int
-    custom_id: str
+    place: int
+    custom_id: str | None
+    """None if it may have one that could not be read."""
     fields: dict[str, Any] = field(default_factory=dict)
     url: str | None = None
     """The route, if it is one of OpenAI's lines."""
@@ -69,24 +71,26 @@ class Source:
             raise ConfigError(f"{self.path} has no rows under its header")
         names = self._table().names if self.kind == "csv" else []
         known = {*FIELDS, plain(self.prompt_column), "custom_id", "system"}
+        hints = {name: f"Did you mean {name!r}?" for name in known}
+        hints |= {name: f"--{name} sets that." for name in ("model", "priority", "expires")}
+        hints |= dict.fromkeys(("messages", "metadata"), "A job takes that from JSON Lines.")
         return [
-            f"The column {name!r} is only copied to the output. Did you mean {close!r}?"
+            f"The column {name!r} is only copied to the output. {hints[close]}"
             for name in names
             if plain(name) not in known
-            for close in difflib.get_close_matches(plain(name), known, 1, 0.8)
+            for close in difflib.get_close_matches(plain(name), hints, 1, 0.8)
         ]
 
     def __iter__(self) -> Iterator[Row]:
         """A bad row has its error, and the rest still come."""
-        records: Iterator[tuple[Line, Any]] = (
-            iter(self._table())
-            if self.kind == "csv"
-            else ((line, line.text) for line in self._lines() if line.text.strip())
-        )
+        table = self._table() if self.kind == "csv" else None
+        lines = ((line, line.text) for line in self._lines() if line.text.strip())
+        records: Iterator[tuple[Line, Any]] = iter(table or lines)
+        has_ids = {"custom_id", "id"} & {*map(plain, table.names)} if table else self.kind != "text"
         readers: dict[str, Any] = {"jsonl": _read_json, "csv": self._read_cells}
         read = readers.get(self.kind, self._read_prompt)
         for place, (line, content) in zip(itertools.count(1), records):
-            row = Row(line.number, str(place))
+            row = Row(line.number, place, None if has_ids else str(place))
             try:
                 self._check_text(line.text)
                 if isinstance(content, Error):
@@ -125,7 +129,7 @@ class Source:
         filled = {plain(name): cell for name, cell in cells.items() if cell.strip()}
         prompt, system = filled.pop(plain(self.prompt_column), None), filled.pop("system", "")
         own_id = "custom_id" if "custom_id" in map(plain, cells) else "id"
-        row.custom_id = filled.pop(own_id, row.custom_id).strip()
+        row.custom_id = filled.pop(own_id, str(row.place)).strip()
         row.columns = {n: c.strip() for n, c in cells.items() if plain(n) in filled.keys() - FIELDS}
         if prompt is None:
             raise InvalidRequest(f"{self.prompt_column}: is empty")
@@ -140,7 +144,7 @@ def _read_json(row: Row, text: str) -> None:
         raise InvalidRequest(f"not JSON: {getattr(error, 'msg', error)}") from None
     if not isinstance(fields, dict):
         raise InvalidRequest("should be a JSON object")
-    custom_id = fields.pop("custom_id", row.custom_id)
+    custom_id = fields.pop("custom_id", row.place)
     if type(custom_id) not in (str, int) or custom_id == "" or _NO_TEXT.search(str(custom_id)):
         raise InvalidRequest("custom_id: should be a text or a whole number")
     row.custom_id, row.fields = str(custom_id), fields

@@ -13,7 +13,7 @@ from lmworker.client.asynchronous import AsyncJob
 from lmworker.client.router import NoWorkers, Router
 from lmworker.errors import Error, InvalidRequest, QueueFull, Unavailable
 from lmworker.journal.steps import T, ping
-from lmworker.openai_api.orders import read_order
+from lmworker.openai_api.orders import CHAT, read_order
 from lmworker.openai_api.replies import Replies, cancelled
 from lmworker.results import GenerateResult
 from lmworker.validation import digest
@@ -65,15 +65,16 @@ class Batch:
             await asyncio.sleep(0)
 
     async def _settle(self, row: Row, jobs: list[AsyncJob]) -> None:
-        fields = self._defaults | row.fields | ({"model": self._model} if self._model else {})
-        request = digest({k: v for k, v in fields.items() if k not in _NOT_OF_THE_ANSWER})
+        fields = self._fields_of(row)
+        asked = {"model": self._router.settings.queue} | fields
+        request = digest({k: v for k, v in asked.items() if k not in _NOT_OF_THE_ANSWER})
         entry: dict[str, Any] = {"custom_id": row.custom_id, "line": row.line}
         entry |= {"columns": row.columns} if row.columns else {}
         entry |= {"id": f"batch_req_{request}", "response": None} if row.url else {"result": None}
         try:
             if row.error:
                 raise row.error
-            if self._ledger.has(row.custom_id, request, row.line):
+            if self._ledger.has(str(row.custom_id), request, row.line):
                 self.counts["skipped"] += 1
                 return
             entry |= {**await self._answer(row, fields, request, jobs), "error": None}
@@ -84,6 +85,12 @@ class Batch:
             self._on_error(row, error)
         self._ledger.write({**entry, "request_hash": request})
         self.counts["failed" if entry["error"] else "done"] += 1
+
+    def _fields_of(self, row: Row) -> dict[str, Any]:
+        defaults = dict(self._defaults)
+        if row.url == CHAT and "logprobs" in defaults and row.fields.get("logprobs", True):
+            defaults |= {"logprobs": True, "top_logprobs": defaults["logprobs"]}
+        return defaults | row.fields | ({"model": self._model} if self._model else {})
 
     async def _answer(
         self, row: Row, fields: dict[str, Any], request: str, jobs: list[AsyncJob]

@@ -63,7 +63,9 @@ class Table:
                 return
             except csv.Error as error:
                 self._again.extendleft(reversed(taken[1:]))  # those may be sound rows
-                yield taken[0], InvalidRequest(f"a quote is not closed, or not doubled ({error})")
+                cause = f"a quote is not closed, or not doubled ({error})"
+                cause += "; the lines after it count as rows" * bool(taken[1:])
+                yield taken[0], InvalidRequest(cause)
                 continue
             record, cells = Line(taken[0].number, "\n".join(t for _, t in taken)), _trimmed(cells)
             if len(cells) > len(self.names):
