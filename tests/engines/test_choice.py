@@ -1,9 +1,11 @@
 """Which engine runs, on which GPUs, and with which flags."""
 
+import http.server
 import json
 import logging
 import re
 import sys
+import threading
 
 import pytest
 import torch
@@ -116,6 +118,7 @@ def test_a_server_gets_its_gpus_and_flags_and_its_failure_is_shown(
         ({"engine": "torch", "device": "cuda:0,1"}, "the torch engine takes one GPU"),
         ({"engine": "llama.cpp", "engine_command": "true"}, "llama.cpp needs a .gguf file"),
         ({"engine": "vllm", "engine_command": "true", "engine_args": "--host=a"}, "chooses --host"),
+        ({"engine_url": "http://a:b@127.0.0.1:1", "engine_api_key": "c"}, "has a login too"),
         ({"engine_url": "localhost:8000"}, "engine_url: should look like http"),
         ({"engine_args": "'open"}, "engine_args: No closing quotation"),
         ({"model": "/no/such.gguf"}, "model: /no/such.gguf is not a file"),
@@ -133,6 +136,23 @@ def test_a_file_that_is_not_gguf_and_a_url_that_is_silent(tmp_path, small):
     url = f"http://127.0.0.1:{free_port()}"
     with pytest.raises(Unavailable, match="nothing answers there"):
         load(Settings.load({"model": str(small.parent), "engine_url": url}))
+
+
+def test_a_server_that_is_killed_or_still_loading_is_worth_another_start(
+    small, tmp_path, monkeypatch
+):
+    install_program(tmp_path, monkeypatch, "server", "kill -9 $$")
+    with pytest.raises(Unavailable, match="ended with status -9"):
+        load(Settings.load({"model": str(small), "engine_command": "server"}))
+
+    class Loading(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(503)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Loading) as server:
+        threading.Thread(target=server.handle_request).start()
+        with pytest.raises(Unavailable, match="answers 503"):
+            registry.choose(Settings.load({"engine_url": f"http://127.0.0.1:{server.server_port}"}))
 
 
 def test_the_manuals_engine_serves_through_an_entry_point(small, tmp_path, monkeypatch):

@@ -8,12 +8,14 @@ import urllib.request
 import psutil
 import pytest
 
-from lmworker import ConfigError, Unsupported
+from lmworker import ConfigError, Unsupported, gpu_claims
 from lmworker.children import child
+from lmworker.runtime import fit
+from lmworker.settings import Settings
 from tests.support.checker import sound
 from tests.support.fleet import LMWORKER, await_tokens
 from tests.support.gguf import save_projector, save_small
-from tests.support.gpus import install_program
+from tests.support.gpus import install_program, pretend_gpus
 from tests.support.models import GPT2, SMOL, Served, stock_greedy
 from tests.support.pictures import asking, drawn
 from tests.support.waiting import free_port, has_ended, until
@@ -93,6 +95,32 @@ def test_a_server_with_another_model_or_tokenizer_is_refused(running, small):
     with pytest.raises(ConfigError, match="max_context: 9000 is past the engine's 8192"):
         Served(str(small), engine_url=running.url, max_context=9000)
     assert running.poll() is None
+
+
+def test_a_build_for_the_cpu_never_passes_for_a_gpus(small, tmp_path, monkeypatch, caplog):
+    pretend_gpus(tmp_path, monkeypatch, 1)
+    with pytest.raises(ConfigError, match="lists no GPU: install a build"):
+        Served(str(small), device="cuda")
+    with Served(str(small), device="auto", threads=1) as served:
+        assert (served.runtime.model.device, "RUNNING ON THE CPU" in caplog.text) == ("cpu", True)
+    assert checked(model=str(small))["GPU"].verdict == "fail"
+    listing = r"printf 'Available devices:\n  CUDA0: NVIDIA H100 (81559 MiB, 80000 MiB free)\n'"
+    install_program(tmp_path, monkeypatch, "server", listing)
+    assert checked(model=str(small), engine_command="server")["GPU"].verdict == "ok"
+
+
+def checked(**given):
+    settings = Settings.load(given)
+    return {each.topic: each for each in fit.findings(settings, gpu_claims.groups(settings), 1)}
+
+
+def test_doctor_fails_what_a_worker_would_refuse(running, small):
+    assert checked(model=str(small), engine_url=running.url)["Engine"].verdict == "ok"
+    assert "whose n_embd is 64" in checked(model=SMOL, engine_url=running.url)["Engine"].text
+    assert checked(model=str(small), engine="torch")["Engine"].verdict == "fail"
+    assert checked(model=SMOL, engine="llamacpp")["Engine"].verdict == "fail"
+    # Four slots of 8,192 tokens, each with keys and values of 64 halves in two layers.
+    assert "its context 16 MiB" in checked(model=str(small), device="cpu")["Model"].text
 
 
 def test_a_drafter_changes_no_answer(small, tmp_path):

@@ -124,11 +124,17 @@ def verdicts(**settings):
     return {each.topic: each for each in doctor.findings(UpSettings.load(settings))}
 
 
+def test_doctor_looks_where_up_would_and_knows_an_absent_mps(monkeypatch):
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
+    found = verdicts(redis_port=(port := free_port()), model=SMOL, device="mps")
+    assert (str(port) in found["Redis"].text, found["GPU"].verdict) == (True, "fail")
+
+
 def test_doctor_passes_a_sound_set_up_and_mends_an_unsound_redis(fleet, start_redis):
     run = fleet.command("doctor", "--model", SMOL, "--device", "cpu", "--dtype", "bf16", "--json")
     found = {each["topic"]: each for each in json.loads(run.stdout)["findings"]}
     assert (run.returncode, {each["verdict"] for each in found.values()}) == (0, {"ok"})
-    assert "weights take 257 MiB and one full context 180 MiB" in found["Model"]["text"]
+    assert "weights take 257 MiB and its context 180 MiB" in found["Model"]["text"]
 
     lossy = start_redis("--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru")
     found = {f.topic: f for f in doctor.redis_findings(UpSettings.load({"redis_url": lossy.url}))}

@@ -7,8 +7,8 @@ import pytest
 import torch
 from huggingface_hub import errors as hub
 
-from lmworker import ConfigError
-from lmworker.runtime import checkpoint, devices, loading
+from lmworker import ConfigError, Unavailable
+from lmworker.runtime import checkpoint, devices, gguf, loading
 from lmworker.settings import Settings
 
 
@@ -63,6 +63,22 @@ def test_the_hubs_refusals_are_explained(monkeypatch, error, complaint):
     monkeypatch.setattr(checkpoint, "hf_hub_download", refuse)
     with pytest.raises(ConfigError, match=f"model: a/b .*{complaint}"):
         load("a/b")
+
+
+@pytest.mark.parametrize("model", ["a/b", "a/b/c.gguf"])
+@pytest.mark.parametrize(
+    ("status", "kind"), [(None, Unavailable), (503, Unavailable), (403, ConfigError)]
+)
+def test_a_hub_that_is_away_is_no_fault_of_the_settings(monkeypatch, model, status, kind):
+    def fail(*_, **__):
+        reply = httpx2.Response(status or 200, request=httpx2.Request("GET", "http://hub.test"))
+        cause = hub.HfHubHTTPError("", response=reply) if status else httpx2.ConnectError("")
+        raise hub.LocalEntryNotFoundError("") from cause
+
+    for module in (checkpoint, gguf):
+        monkeypatch.setattr(module, "hf_hub_download", fail)
+    with pytest.raises(kind, match=f"model: {model} .*the hub"):
+        load(model)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ _NEARLY_FULL = 0.8
 
 def findings(settings: UpSettings) -> Iterator[Finding]:
     """Each check's result, as it comes."""
+    if "redis_url" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"redis_url": settings.local_redis_url})
     yield from redis_findings(settings)
     try:
         groups = gpu_claims.groups(settings)

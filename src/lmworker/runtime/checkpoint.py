@@ -1,9 +1,7 @@
 """A model's files, in a folder or on the hub, and what to say when they cannot be had."""
 
 import json
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +20,7 @@ from transformers import (
 )
 
 from lmworker.errors import ConfigError
-
-log = logging.getLogger(__name__)
+from lmworker.runtime.faults import blaming
 
 _FROM_GENERATION_CONFIG = (
     *("temperature", "top_p", "top_k", "min_p"),
@@ -32,7 +29,7 @@ _FROM_GENERATION_CONFIG = (
 
 
 class Checkpoint:
-    """Every failure is a `ConfigError` that names the setting."""
+    """Every failure names the setting."""
 
     def __init__(self, setting: str, name: str, revision: str | None, trusted: bool) -> None:
         self._setting, self._name, self._revision = setting, name, revision
@@ -90,16 +87,9 @@ class Checkpoint:
             model = self._kind(True).from_config(self.config(), trust_remote_code=trusted)
             return int(model.num_parameters())
 
-    @contextmanager
-    def explaining(self) -> Iterator[None]:
+    def explaining(self) -> AbstractContextManager[None]:
         """Blame these files for any failure."""
-        try:
-            yield
-        except ConfigError:
-            raise
-        except Exception as error:
-            log.debug("The load failed", exc_info=True)
-            raise self._fault(self._cause(error)) from None
+        return blaming(f"{self._setting}: {self._name}", self._cause)
 
     def _kind(self, with_vision: bool) -> Any:
         config = type(self.config())
@@ -134,7 +124,7 @@ class Checkpoint:
                 case hub.RepositoryNotFoundError() | hub.HFValidationError():
                     return "is not a folder or a model on the hub (a private one needs HF_TOKEN)"
                 case hub.LocalEntryNotFoundError():
-                    return "is not a folder or cached, and the hub refuses it or is out of reach"
+                    return "is not a folder or cached, and the hub refuses it or is turned off"
         if "trust_remote_code" in str(error):
             return "runs code of its own; read it, then allow it with --trust-remote-code"
         return f"cannot be loaded: {str(error).strip().partition(chr(10))[0]}"

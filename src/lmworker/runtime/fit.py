@@ -7,16 +7,21 @@ from collections.abc import Iterator
 import psutil
 import torch
 
-from lmworker.errors import ConfigError, Error
+from lmworker.errors import Error
 from lmworker.findings import Finding, size
 from lmworker.gpus import Gpu
 from lmworker.runtime import devices
 from lmworker.runtime.checkpoint import Checkpoint
 from lmworker.runtime.engines import registry
+from lmworker.runtime.engines.remote import loading as remote
+from lmworker.runtime.engines.remote.llamacpp import LlamaCpp
 from lmworker.runtime.engines.remote.process import locate
+from lmworker.runtime.engines.remote.server import Server
 from lmworker.runtime.engines.sizing import stated_context
+from lmworker.runtime.gguf import GgufFile
 from lmworker.settings import Settings
 
+_LONGEST_WAIT = 5
 _SPARE = 2**30
 """For the process itself, and a step's activations."""
 
@@ -25,34 +30,45 @@ def findings(settings: Settings, groups: list[list[Gpu]], sharers: int) -> Itera
     """`groups` has each worker's GPUs. Without any, `sharers` workers share main memory."""
     try:
         engine = registry.choose(settings)
-        program = engine != "torch" and getattr(registry.find(engine), "program", None)
+        kind = registry.find(engine) if engine != "torch" else None
     except Error as error:
         yield Finding("Engine", "fail", error.message, "Check engine and engine_url.")
         return
     if settings.engine_url:
         yield _attached(settings, engine)
         return
-    if program and not locate(program := (settings.engine_command or [program])[0]):
-        fix = "Install it, or set engine_command."
-        yield Finding("Engine", "fail", f"{engine} needs {program}, which is not on PATH", fix)
-    else:
-        yield Finding("Engine", "ok", engine)
-    yield _device(settings, groups, engine)
+    verdict, fault = Finding("Engine", "ok", engine), None
+    if kind and issubclass(kind, Server):
+        name, *leading = settings.engine_command or [kind.program]
+        if not (program := locate(name)):
+            fix = "Install it, or set engine_command."
+            verdict = Finding("Engine", "fail", f"{engine} needs {name}, which is not on PATH", fix)
+        elif groups:
+            fault = kind.unusable_gpu([program, *leading])
+    yield verdict
+    yield _unusable(fault) if fault else _device(settings, groups, engine)
     try:
         yield _fit(*_needs(settings, bool(groups)), groups, sharers)
-    except ConfigError as error:
+    except Error as error:
         yield Finding("Model", "fail", error.message, "Check model, revision and HF_TOKEN.")
     except NotImplementedError as error:
         yield Finding("Model", "warn", f"its size is unknown, as {error}", "Start a worker to see.")
 
 
 def _attached(settings: Settings, engine: str) -> Finding:
-    from lmworker.runtime.engines.remote.server import kind_at
-
+    """It attaches as a worker would, which checks the key, the model and the tokenizer."""
     try:
-        return Finding("Engine", "ok", f"{kind_at(settings)} answers at engine_url")
+        runtime = remote.load(settings.model_copy(update={"engine_wait": _LONGEST_WAIT}), engine)
     except Error as error:
-        return Finding("Engine", "fail", error.message, f"Start {engine} there, or mend the URL.")
+        return Finding("Engine", "fail", error.message, f"Start {engine} there, or mend that.")
+    runtime.engine.stop()
+    runtime.engine.run(lambda: None)
+    return Finding("Engine", "ok", f"{engine} serves this model at engine_url")
+
+
+def _unusable(fault: str) -> Finding:
+    cause, _, fix = fault.rpartition(": ")
+    return Finding("GPU", "fail", cause, f"To mend it: {fix}.")
 
 
 def _device(settings: Settings, groups: list[list[Gpu]], engine: str) -> Finding:
@@ -61,8 +77,9 @@ def _device(settings: Settings, groups: list[list[Gpu]], engine: str) -> Finding
     if engine != "torch" or settings.device == "cpu":
         return Finding("GPU", "ok", text)
     if fault := devices.unusable_gpu():
-        cause, _, fix = fault.rpartition(": ")
-        return Finding("GPU", "fail", cause, f"To mend it: {fix}.")
+        return _unusable(fault)
+    if settings.device == "mps" and not torch.backends.mps.is_available():
+        return _unusable("MPS is not available on this machine: use --device auto")
     if used and torch.cuda.is_available():
         built = [int(digits) for arch in torch.cuda.get_arch_list() for digits in _digits(arch)]
         for index in range(torch.cuda.device_count()):
@@ -78,11 +95,11 @@ def _digits(arch: str) -> list[str]:
 
 
 def _needs(settings: Settings, on_gpu: bool) -> tuple[int, int]:
-    """Bytes of weights, and of one full context's keys and values."""
+    """Bytes of weights, and of the least keys and values that hold a full context."""
     if settings.is_gguf:
-        from lmworker.runtime.gguf import GgufFile
-
-        return os.path.getsize(GgufFile(settings.model, settings.revision).path), 0
+        file = GgufFile(settings.model, settings.revision)
+        slots, tokens = LlamaCpp.room(settings, file.context_length)  # it takes all at its start
+        return os.path.getsize(file.path), slots * tokens * file.token_bytes
     is_narrow = on_gpu and settings.dtype == "auto"
     width = 2 if is_narrow else devices.choose_dtype(settings.dtype, torch.device("cpu")).itemsize
     weights = context = 0
@@ -112,7 +129,7 @@ def _fit(weights: int, context: int, groups: list[list[Gpu]], sharers: int) -> F
             devices.free_main_memory() // sharers,
         )
     text = f"its weights take {size(weights)}"
-    text += f" and one full context {size(context)}" * bool(context)
+    text += f" and its context {size(context)}" * bool(context)
     text += f"; a worker has {size(total)}, of which {size(free)} are free"
     if weights + _SPARE > total:
         fix = (

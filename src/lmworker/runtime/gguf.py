@@ -1,9 +1,7 @@
 """A GGUF file as a model's files: it has the tokenizer and the chat template too."""
 
-import logging
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +10,7 @@ from transformers import TokenizersBackend
 from transformers.integrations.gguf.reader import read_gguf_metadata
 
 from lmworker.errors import ConfigError
-
-log = logging.getLogger(__name__)
+from lmworker.runtime.faults import blaming
 
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
@@ -41,6 +38,17 @@ class GgufFile:
         found = {ours: self._metadata.get(f"general.sampling.{n}") for n, ours in _SAMPLING.items()}
         return {name: value for name, value in found.items() if value is not None}
 
+    @property
+    def token_bytes(self) -> int:
+        """Of one token's keys and values, in 16 bits. 0 if its layers differ."""
+        own, stated = self._metadata["general.architecture"], self._metadata.get
+        layers, heads = stated(f"{own}.block_count"), stated(f"{own}.attention.head_count")
+        shared = stated(f"{own}.attention.head_count_kv", heads)
+        if not (isinstance(layers, int) and isinstance(heads, int) and isinstance(shared, int)):
+            return 0
+        head = stated(f"{own}.attention.key_length") or self.width // max(heads, 1)
+        return int(4 * layers * shared * head)
+
     def file(self, name: str) -> Path | None:
         """It has no other."""
         return None
@@ -52,23 +60,16 @@ class GgufFile:
             Path(alone, "model.gguf").symlink_to(self.path.resolve())
             return TokenizersBackend.from_pretrained(alone, gguf_file="model.gguf")
 
-    @contextmanager
-    def explaining(self) -> Iterator[None]:
+    def explaining(self) -> AbstractContextManager[None]:
         """Blame this file for any failure."""
-        try:
-            yield
-        except ConfigError:
-            raise
-        except Exception as error:
-            log.debug("The load failed", exc_info=True)
-            raise ConfigError(f"model: {self._name} cannot be read as GGUF: {error}") from None
+        return blaming(f"model: {self._name}", "cannot be read as GGUF: {}".format)
 
     def _download(self, revision: str | None) -> Path:
-        parts = self._name.split("/", 2)
-        cause = "a hub file is OWNER/REPOSITORY/FILE.gguf"
-        if len(parts) == 3 and parts[0][:1].isalnum():
-            try:
-                return Path(hf_hub_download("/".join(parts[:2]), parts[2], revision=revision))
-            except Exception as error:
-                cause = f"the hub does not give it ({type(error).__name__})"
-        raise ConfigError(f"model: {self._name} is not a file, and {cause}")
+        parts, subject = self._name.split("/", 2), f"model: {self._name}"
+        if len(parts) != 3 or not parts[0][:1].isalnum():
+            raise ConfigError(
+                f"{subject} is not a file, and a hub file is OWNER/REPOSITORY/FILE.gguf"
+            )
+        cause = "is not a file, and the hub does not give it ({0.__class__.__name__})"
+        with blaming(subject, cause.format):
+            return Path(hf_hub_download("/".join(parts[:2]), parts[2], revision=revision))

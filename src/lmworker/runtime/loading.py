@@ -27,7 +27,6 @@ from lmworker.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_OF_OUTSIDE_ENGINES = [name for name in Settings.model_fields if name.startswith("engine_")]
 _SAMPLE_TEXT = (
     "The ferry left at six, and by noon the island was in sight. We counted four boats, "
     "two gulls and one lighthouse before the rain came in from the west."
@@ -42,10 +41,6 @@ def load(settings: Settings) -> Runtime:
         from lmworker.runtime.engines.remote import loading as remote
 
         return remote.load(settings, name)
-    if unread := sorted(settings.changed(*_OF_OUTSIDE_ENGINES)):
-        raise ConfigError(f"{unread[0]}: applies to an outside engine, and this one is torch")
-    if settings.is_gguf:
-        raise ConfigError("model: a .gguf file needs the engine llamacpp")
     runtime = _load(settings)
     gc.collect()  # a runner may have copied the weights, and modules refer to each other
     return runtime

@@ -79,3 +79,8 @@ class UpSettings(Settings, FlowerSettings, MetricsSettings, GatewaySettings):
     """With no redis_url, the local Redis's port."""
     redis_dir: Path = Path("~/.local/state/lmworker")
     """With no redis_url, where the local Redis keeps its data."""
+
+    @property
+    def local_redis_url(self) -> str:
+        """What no `redis_url` stands for."""
+        return f"redis://127.0.0.1:{self.redis_port}/0"

@@ -3,6 +3,7 @@
 import logging
 
 from lmworker import gpus
+from lmworker.errors import ConfigError
 from lmworker.runtime.engines.remote.base import Engine
 from lmworker.runtime.engines.remote.process import locate
 from lmworker.runtime.registry import Registry
@@ -12,16 +13,22 @@ log = logging.getLogger(__name__)
 
 _OWN = {"vllm": "vllm:Vllm", "llamacpp": "llamacpp:LlamaCpp", "tensorrt": "tensorrt:TensorRt"}
 _TARGETS = {name: f"{__package__}.remote.{own}" for name, own in _OWN.items()}
+_OF_OUTSIDE_ENGINES = [name for name in Settings.model_fields if name.startswith("engine_")]
 ENGINES = Registry("engine", Engine, _TARGETS, ["auto", "torch"])
 register, find = ENGINES.register, ENGINES.find
 
 
 def choose(settings: Settings) -> str:
-    """An engine's name."""
-    if settings.engine != "auto":
-        return settings.engine
-    name, reason = _auto(settings)
-    log.info("The engine is %s, because %s", name, reason)
+    """An engine's name, or an error if the other settings rule it out."""
+    if (name := settings.engine) == "auto":
+        name, reason = _auto(settings)
+        log.info("The engine is %s, because %s", name, reason)
+    if name == "torch" and (unread := sorted(settings.changed(*_OF_OUTSIDE_ENGINES))):
+        raise ConfigError(f"{unread[0]}: applies to an outside engine, and this one is torch")
+    if name == "torch" and settings.is_gguf:
+        raise ConfigError("model: a .gguf file needs the engine llamacpp")
+    if name == "llamacpp" and not (settings.is_gguf or settings.engine_url):
+        raise ConfigError(f"model: llama.cpp needs a .gguf file, and not {settings.model}")
     return name
 
 

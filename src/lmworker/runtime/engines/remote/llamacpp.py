@@ -2,7 +2,9 @@
 
 import base64
 import dataclasses
-from collections.abc import AsyncGenerator
+import re
+import subprocess
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -11,6 +13,7 @@ from lmworker.runtime.engines.remote.base import Offer, Request, Tokens
 from lmworker.runtime.engines.remote.server import Server
 from lmworker.runtime.engines.remote.split_characters import SplitCharacters
 from lmworker.runtime.generation import Odds
+from lmworker.settings import Settings
 
 _SLOTS = 4
 _CONTEXT = 8192
@@ -28,13 +31,27 @@ class LlamaCpp(Server):
     program = "llama-server"
     honours = frozenset({"threads", "step_tokens"})
 
+    @staticmethod
+    def room(settings: Settings, stated_context: int) -> tuple[int, int]:
+        """How many slots it is started with, and the tokens in each."""
+        return settings.max_jobs or _SLOTS, settings.max_context or min(stated_context, _CONTEXT)
+
+    @staticmethod
+    def unusable_gpu(command: Sequence[str]) -> str | None:
+        """A build without a GPU backend runs on the CPU without a word."""
+        try:
+            listing = subprocess.run([*command, "--list-devices"], capture_output=True, timeout=60)
+        except (OSError, subprocess.TimeoutExpired):
+            return None
+        _, is_known, devices = listing.stdout.partition(b"Available devices:")
+        if not is_known or set(re.findall(rb"^ +(\w+):", devices, re.M)) - {b"BLAS", b"CPU"}:
+            return None
+        return f"{command[0]} lists no GPU: install a build of llama.cpp for CUDA"
+
     def arguments(self, port: int) -> list[str]:
         """The worker's settings as its flags."""
         settings = self.settings
-        if self.model.gguf is None:
-            raise ConfigError(f"model: llama.cpp needs a .gguf file, and not {settings.model}")
-        slots = settings.max_jobs or _SLOTS
-        context = settings.max_context or min(self.model.context_length, _CONTEXT)
+        slots, context = self.room(settings, self.model.context_length)
         values = {
             "--host": "127.0.0.1",
             "--port": port,

@@ -52,6 +52,11 @@ class Server(Engine):
             self.honours |= {"device", "max_jobs", "max_context", "drafter", "prefix_cache"}
             self.honours |= {"engine_command", "engine_args", "engine_api_key", "engine_wait"}
 
+    @staticmethod
+    def unusable_gpu(command: Sequence[str]) -> str | None:
+        """Why this program would leave a GPU unused, and the fix."""
+        return None
+
     @abstractmethod
     def arguments(self, port: int) -> list[str]:
         """What follows the program's name."""
@@ -79,12 +84,12 @@ class Server(Engine):
 
     async def check(self) -> None:
         """A server that is only slow to answer is left to `step_timeout`."""
-        if self._process and (code := self._process.exit_code) is not None:
-            raise EngineLost(f"{self} has ended with status {code}. {self._process.ending()}")
         for _ in range(3):
+            if self._process and (code := self._process.exit_code) is not None:
+                raise EngineLost(f"{self} has ended with status {code}. {self._process.ending()}")
             if (status := await self._health()) in (200, "slow"):
                 return
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.2)  # its port closes before its status is known
         ending = self._process.ending() if self._process else ""
         raise EngineLost(f"{self} fails its health check ({status}). {ending}")
 
@@ -156,6 +161,12 @@ class Server(Engine):
                 f"engine: {name} is not on PATH; install it, or set engine_command or engine_url"
             )
         self.gpus = gpus.for_device(settings.device)
+        is_meant = self.gpus or (settings.device == "auto" and gpus.signs())
+        if is_meant and (fault := self.unusable_gpu([program, *leading])):
+            if settings.device != "auto":
+                raise ConfigError(f"device: {fault}. Or set --device cpu")
+            log.warning("RUNNING ON THE CPU, as %s. Or set --device cpu to mean it", fault)
+            self.gpus = []
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.command = [program, *leading, *self.arguments(port), *settings.engine_args]
@@ -176,7 +187,8 @@ class Server(Engine):
         while (status := await self._health()) != 200:
             waited, process = time.monotonic() - began, self._process
             if process and (code := process.exit_code) is not None:
-                raise ConfigError(f"engine: {self} ended with status {code}. {process.ending()}")
+                kind = Unavailable if code < 0 else ConfigError  # a signal, as for lack of memory
+                raise kind(f"engine: {self} ended with status {code}. {process.ending()}")
             if not process and status in (401, 403, 404):
                 raise ConfigError(f"engine_url: {self} answers /health with {status}")
             is_absent = not process and status == "no answer"
@@ -223,6 +235,10 @@ def kind_at(settings: Settings) -> str:
     async def owner() -> str:
         route = _base(settings.engine_url or "") / "v1/models"
         async with _session(settings) as session, session.get(route, timeout=_QUICKLY) as reply:
+            if reply.status in (401, 403):
+                raise ConfigError(f"engine_api_key: the server answers {reply.status}")
+            if reply.status >= 500:
+                raise Unavailable(f"engine_url: the server answers {reply.status}; is it loading?")
             return _KINDS[(await reply.json())["data"][0]["owned_by"]]
 
     try:
@@ -235,6 +251,8 @@ def kind_at(settings: Settings) -> str:
 
 def _session(settings: Settings) -> aiohttp.ClientSession:
     key = settings.engine_api_key
+    if key and _base(settings.engine_url or "").user:
+        raise ConfigError("engine_api_key: engine_url has a login too; give one of them")
     return aiohttp.ClientSession(
         # A server may close an idle connection just as a job is sent on it.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
