@@ -23,17 +23,18 @@ kill -s KILL -- "-$1"
 
 @contextmanager
 def child(
-    command: Sequence[str], patience: float = 3, **options: Any
+    command: Sequence[str], patience: float = 3, lifeline: int = subprocess.PIPE, **options: Any
 ) -> Iterator["subprocess.Popen[bytes]"]:
     """Run a command in a session of its own, so that Ctrl-C reaches only its parent.
 
     At the end it gets SIGTERM, and after `patience` seconds all that it started gets SIGKILL.
+    Given a pipe's reading end as `lifeline`, it outlives a killed parent until that pipe closes.
     """
     options = {"stdin": subprocess.DEVNULL, "start_new_session": True, **options}
     process = subprocess.Popen(command, **options)
     watcher = subprocess.Popen(
         ["/bin/sh", "-c", _WATCH, "watcher", str(process.pid), str(round(patience * 10))],
-        stdin=subprocess.PIPE,
+        stdin=lifeline,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         env={"PATH": os.defpath},

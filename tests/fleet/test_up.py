@@ -12,7 +12,7 @@ import pytest
 import redis as redis_py
 
 from lmworker import ConfigError, gpu_claims
-from lmworker.fleet import places
+from lmworker.fleet import places, supervisor
 from lmworker.settings import UpSettings
 from tests.support.checker import sound
 from tests.support.fleet import SCRIPTED, await_tokens
@@ -85,6 +85,37 @@ def test_a_fault_of_configuration_is_not_retried(fleet):
     assert "model: absent is not a folder" in up.log
     up = fleet.start(**UP, redis_url=f"redis://127.0.0.1:{free_port()}")
     assert (up.exit_code(), "cannot be reached" in up.log) == (69, True)
+
+
+def test_settings_that_once_worked_get_more_tries(tmp_path, monkeypatch):
+    monkeypatch.setattr(supervisor, "_FIRST_PAUSE", 0)
+    script = 'echo >> "$0"; [ "$(wc -l < "$0")" -eq 1 ] && exit 70; exit 78'
+    with supervisor.Member("w", ["sh", "-c", script, tmp_path / "runs"], os.environ) as member:
+        until(lambda: member.tend() or member.has_given_up)
+    assert len((tmp_path / "runs").read_text()) == 1 + 5
+
+
+def test_the_local_redis_sees_a_killed_ups_workers_out_and_another_up_takes_it_over(
+    fleet_on, tmp_path
+):
+    need("redis-server")
+    fleet = fleet_on(f"redis://127.0.0.1:{(port := free_port())}/0")
+    own = {**UP, "redis_url": "", "redis_dir": tmp_path, "redis_port": port}
+    first = fleet.worker(**own)
+    job = fleet.client(redis_wait=0).generate(prompt="x", max_tokens=200)
+    await_tokens(job, 1)
+    family = psutil.Process(first.process.pid).children(recursive=True)
+    first.kill()
+    next(event for event in job.events(timeout=30) if event.seq > 20)
+    until(lambda: all(map(has_ended, family)))
+
+    second, third = fleet.worker(**own), fleet.worker(**own, queue="other")
+    assert (job.status(), "Started Redis" in third.log) == ("done", False)
+    job = fleet.client(queue="other").generate(prompt="x", seed=1, max_tokens=400)
+    await_tokens(job, 1)
+    second.signal(signal.SIGTERM)
+    assert job.result(timeout=60).token_ids == tokens_for(1, 400)
+    until(lambda: "Started Redis" in third.log)
 
 
 def test_with_no_url_it_keeps_a_redis_and_what_runs_beside_the_workers(fleet_on, tmp_path):

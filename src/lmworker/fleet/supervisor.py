@@ -5,9 +5,10 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from lmworker.children import child
 
@@ -15,6 +16,8 @@ log = logging.getLogger(__name__)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 _POLL_SECONDS = 0.05
+_MOST_REFUSALS = 5
+"""In a row, of settings that an earlier process took. Its GPU's memory may not be free yet."""
 
 
 @dataclass
@@ -27,8 +30,12 @@ class Member(ExitStack):
     patience: float = 10
     """Seconds from SIGTERM to SIGKILL."""
     cpus: Sequence[int] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """For `child`."""
+    is_needed: Callable[[], bool] = lambda: True
     process: "subprocess.Popen[bytes] | None" = field(default=None, init=False)
     has_given_up: bool = field(default=False, init=False)
+    _refusals_left: int = field(default=1, init=False)
     _pause: float = field(default=0, init=False)
     _time: float = field(default=0, init=False)
     """When it started, or when it will."""
@@ -45,17 +52,22 @@ class Member(ExitStack):
         """Notice a death, or start a process if it is time for one."""
         if self.process and not self.is_running:
             self._mourn(self.process.returncode)
-        if not (self.process or self.has_given_up) and time.monotonic() >= self._time:
-            started = child(self.command, self.patience, env=self.environment)
-            self.process, self._time = self.enter_context(started), time.monotonic()
-            if self.cpus:
-                with suppress(ProcessLookupError):
-                    os.sched_setaffinity(self.process.pid, self.cpus)
-            log.info("Started %s as process %d", self.name, self.process.pid)
+        if self.process or self.has_given_up or time.monotonic() < self._time:
+            return
+        if not self.is_needed():
+            self._time = time.monotonic() + _FIRST_PAUSE
+            return
+        started = child(self.command, self.patience, env=self.environment, **self.options)
+        self.process, self._time = self.enter_context(started), time.monotonic()
+        if self.cpus:
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(self.process.pid, self.cpus)
+        log.info("Started %s as process %d", self.name, self.process.pid)
 
     def _mourn(self, code: int) -> None:
         self.close()
-        self.process, self.has_given_up = None, code == os.EX_CONFIG
+        self._refusals_left = self._refusals_left - 1 if code == os.EX_CONFIG else _MOST_REFUSALS
+        self.process, self.has_given_up = None, not self._refusals_left
         if self.has_given_up:
             log.error("%s has a wrong setting, as it says above, so it stays down", self.name)
             return

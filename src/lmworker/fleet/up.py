@@ -3,20 +3,16 @@
 import importlib.util
 import logging
 import os
-import shutil
-import socket
-import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from typing import Any
 
 from lmworker import health
 from lmworker.children import LMWORKER
 from lmworker.errors import ConfigError, Unavailable
+from lmworker.fleet import local_redis
 from lmworker.fleet.doctor import redis_findings
 from lmworker.fleet.places import places
 from lmworker.fleet.supervisor import Member, Supervisor
-from lmworker.journal.link import Link
-from lmworker.journal.steps import ping
 from lmworker.settings import UpSettings
 
 log = logging.getLogger(__name__)
@@ -33,11 +29,15 @@ def up(settings: UpSettings) -> int:
             raise ConfigError(f"{name}: needs its extra: pip install 'lmworker[{name}]'")
     supervisor, others = Supervisor(), []
     with ExitStack() as stack:  # Redis is the first in, and so the last out
+        # Each worker holds this pipe open, so that Redis sees them out even if this is killed.
+        lifeline, held = os.pipe()
+        for end in (lifeline, held):
+            stack.callback(os.close, end)
         if "redis_url" not in settings.model_fields_set:
-            settings = _with(settings, redis_url=f"redis://127.0.0.1:{settings.redis_port}/0")
-            if redis := _local_redis(settings):
+            settings = _with(settings, redis_url=settings.local_redis_url)
+            if redis := local_redis.member(settings, lifeline):
                 others.append(stack.enter_context(redis))
-                _await_redis(redis, settings, supervisor)
+                local_redis.wait_for(redis, settings, supervisor)
             log.info("Clients connect with LMWORKER_REDIS_URL=%s", settings.redis_url)
         elif unread := sorted(settings.changed("redis_port", "redis_dir")):
             raise ConfigError(f"{unread[0]}: is for a local Redis, and redis_url is set")
@@ -53,6 +53,7 @@ def up(settings: UpSettings) -> int:
             own["health_file"] = file and health.of_one(file, place.label)
             worker = _member(own["name"], "worker", _with(settings, **own), **place.environment)
             worker.cpus, worker.patience = place.cpus, settings.grace + _HAND_OVER_SECONDS
+            worker.options = {"pass_fds": [held]}
             workers.append(stack.enter_context(worker))
         return supervisor.run(workers, others)
 
@@ -63,41 +64,6 @@ def _with(settings: UpSettings, **changes: Any) -> UpSettings:
 
 def _member(name: str, command: str, settings: UpSettings, **more: str) -> Member:
     return Member(name, [*LMWORKER, command], settings.for_a_child() | more)
-
-
-def _local_redis(settings: UpSettings) -> Member | None:
-    """None if something listens on its port already."""
-    port = settings.redis_port
-    with socket.socket() as probe:
-        if probe.connect_ex(("127.0.0.1", port)) == 0:
-            log.warning("Port %d is in use, so the workers use the Redis that is there", port)
-            return None
-    if not (program := shutil.which("redis-server") or shutil.which("valkey-server")):
-        raise ConfigError("redis_url: is not set, and there is no redis-server on PATH to start")
-    folder = settings.redis_dir.expanduser().absolute() / f"redis-{port}"
-    try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConfigError(f"redis_dir: cannot make {folder}: {error.strerror}") from None
-    log.info("Redis keeps its data and its log in %s", folder)
-    options = {"bind": "127.0.0.1", "port": port, "dir": folder, "logfile": folder / "redis.log"}
-    options |= {"appendonly": "yes", "save": "", "maxmemory-policy": "noeviction"}
-    words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
-    return Member("Redis", [program, *words], os.environ)
-
-
-def _await_redis(redis: Member, settings: UpSettings, supervisor: Supervisor) -> None:
-    """It has no deadline, as a long log takes long to load."""
-    redis.tend()
-    with closing(Link(settings.redis_url, settings.key_prefix, patience=0)) as link:
-        while not supervisor.signals:
-            try:
-                link.run(ping())
-                break
-            except Unavailable:
-                if not redis.is_running:
-                    raise Unavailable("the local Redis did not start; its log says why") from None
-                time.sleep(0.05)
 
 
 def _check_redis(settings: UpSettings) -> None:
