@@ -9,6 +9,9 @@ x-environment: &environment
 x-service: &service
   build: .
   init: true
+  env_file:
+    - path: .env
+      required: false
   depends_on:
     redis:
       condition: service_healthy

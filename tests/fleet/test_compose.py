@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sysconfig
 import tomllib
@@ -61,6 +62,15 @@ def test_the_defaults_are_safe():
         "optional-dependencies"
     ]
     assert set(re.search(r"/src\[(.*)\]", DOCKERFILE)[1].split(",")) <= set(extras)
+
+
+def test_any_setting_in_the_env_file_reaches_the_services(tmp_path):
+    shutil.copy(ROOT / "docker-compose.yml", tmp_path)
+    (tmp_path / ".env").write_text("REDIS_PASSWORD=a\nFLOWER_LOGIN=b:c\nLMWORKER_LOG_CONTENT=1\n")
+    command = [need("docker-compose"), "config", "--format", "json"]
+    found = json.loads(subprocess.check_output(command, cwd=tmp_path, env={}))["services"]
+    shown = {name for name, each in found.items() if "LMWORKER_LOG_CONTENT" in each["environment"]}
+    assert shown == {"worker", "flower"}
 
 
 def test_gpu_replicas_see_every_gpu_and_share_a_folder_of_claims():
