@@ -79,6 +79,8 @@ def test_flowers_controls_steer_a_worker(fleet, client):
     assert (fleet.census().workers[0].state, jobs[4].status()) == ("paused", "queued")
     api.post("/api/worker/queue/add-consumer/w0@test", data=lane).raise_for_status()
     await_tokens(jobs[4], 1)
+    refused = api.post("/api/worker/queue/add-consumer/w0@test", data={"queue": "other"})
+    assert (refused.status_code, "serves only lmworker and" in refused.text) == (403, True)
 
 
 @pytest.mark.parametrize("is_allowed", [False, True])
@@ -98,6 +100,7 @@ def test_prompts_and_answers_show_only_if_a_setting_allows_it(fleet, client, is_
         send("generate", prompt="x", regex="(private4"): "FAILURE",
         send("generate", prompt="private5", queue="nobody"): "PENDING",
         send("generate", prompt="private6", max_tokens=50_000): "STARTED",
+        app.send_task("generate", kwargs={"prompt": "private7"}, queue="nobody").id: "PENDING",
     }
     until(
         lambda: (
@@ -107,7 +110,7 @@ def test_prompts_and_answers_show_only_if_a_setting_allows_it(fleet, client, is_
     pages = ["/api/tasks", "/api/workers?refresh=1", "/worker/w0@test", "/broker"]
     shown = "".join(api.get(page).raise_for_status().text for page in pages)
     shown += "".join(api.get(f"/task/{task}").raise_for_status().text for task in ends)
-    assert [f"private{n}" in shown for n in range(7)] == [is_allowed] * 7
+    assert [f"private{n}" in shown for n in range(8)] == [is_allowed] * 8
     assert [f"private{n}" in worker.log for n in (0, 1, 2, 4, 6)] == [is_allowed] * 5
     assert "hush" not in shown + worker.log
 

@@ -73,8 +73,6 @@ class Consumer(consumer.Consumer):
         super().cancel_task_queue(queue)
 
     def _pause(self, queue: str, paused: bool) -> None:
-        lanes = {lane.queue.name: lane for lane in self.app.service.lanes}
-        if queue in lanes:
-            lanes[queue].paused = paused
-        elif not paused:
-            raise ValueError(f"this worker serves only {' and '.join(lanes)}")
+        for lane in self.app.service.lanes:
+            if lane.queue.name == queue:
+                lane.paused = paused

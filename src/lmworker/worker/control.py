@@ -22,6 +22,7 @@ def register() -> None:
     )
     control_command(variadic="headers", signature="[key=value ...]")(revoke_by_stamped_headers)
     control_command()(shutdown)
+    control_command(args=[("queue", str)], signature="<queue>")(add_consumer)
     for command in (pool_grow, pool_shrink):
         control_command(args=[("n", int)], signature="[N=1]")(command)
     for name in ("time_limit", "rate_limit"):
@@ -59,6 +60,14 @@ def shutdown(state: Any, **_: Any) -> Any:
     """Drain and exit, as on SIGTERM."""
     state.app.service.stopping.set()
     return ok("draining")
+
+
+def add_consumer(state: Any, queue: str, **_: Any) -> Any:
+    """Resume one of this worker's own queues."""
+    if queue not in (own := [lane.queue.name for lane in state.app.service.lanes]):
+        return nok(f"this worker serves only {' and '.join(own)}")
+    state.consumer.call_soon(state.consumer.add_task_queue, queue)
+    return ok(f"add consumer {queue}")
 
 
 def pool_grow(state: Any, n: int = 1, **_: Any) -> Any:

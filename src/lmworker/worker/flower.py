@@ -19,6 +19,7 @@ from lmworker.journal.link import Link
 from lmworker.journal.queue import Queue
 from lmworker.journal.steps import ping
 from lmworker.listening import cannot_listen, is_loopback, url_of
+from lmworker.requests import CALLS
 from lmworker.settings import FlowerSettings
 from lmworker.worker.broker import broker_settings
 from lmworker.worker.content import hide
@@ -83,4 +84,7 @@ def _set_options(settings: FlowerSettings) -> None:
 
 
 def _is_sent_to_us(event: dict[str, Any]) -> bool:
-    return event["type"] == "task-sent" and str(event.get("name")).startswith("lmworker.")
+    """Or meant to be, under a name that is not quite right."""
+    parts = str(event.get("name")).split(".")
+    is_ours = "lmworker" in parts or parts[-1] in ("generate", *CALLS)
+    return event["type"] == "task-sent" and is_ours
