@@ -63,9 +63,11 @@ def test_a_wrong_file_is_refused_with_its_cause(load, content, complaint):
 def test_a_misspelt_variable_or_argument_is_not_ignored(monkeypatch):
     with pytest.raises(ConfigError, match="did you mean 'key_prefix'"):
         Client(keyprefix="x")
-    monkeypatch.setenv("LMWORKER_MAX_JOB", "3")
-    with pytest.raises(ConfigError, match="LMWORKER_MAX_JOBS"):
-        check_environment()
+    for typed, meant in {"MAX_JOB": "MAX_JOBS", "MODLE": "MODEL", "DEVCIE": "DEVICE"}.items():
+        monkeypatch.setenv(f"LMWORKER_{typed}", "3")
+        with pytest.raises(ConfigError, match=f"mean LMWORKER_{meant}"):
+            check_environment()
+        monkeypatch.delenv(f"LMWORKER_{typed}")
 
 
 def test_a_child_process_gets_the_same_settings(monkeypatch):

@@ -71,6 +71,7 @@ def test_a_wrong_field_is_refused_before_anything_is_sent(fleet):
         Signatures(app)
 
 
+@pytest.mark.filterwarnings("ignore:task_allow_error_cb_on_chord_header")
 def test_an_errback_that_could_never_be_called_is_refused(fleet):
     lm = Signatures(app := fleet.celery())
 

@@ -130,7 +130,8 @@ def check_environment() -> None:
     for variable in os.environ:
         name = variable.removeprefix(ENV_PREFIX).lower()
         if variable.startswith(ENV_PREFIX) and name not in names:
-            for close in difflib.get_close_matches(name, names, 1, cutoff=0.85):
+            swapped = [known for known in names if sorted(known) == sorted(name)]
+            for close in swapped or difflib.get_close_matches(name, names, 1, cutoff=0.85):
                 raise ConfigError(
                     f"{variable} is not a setting; did you mean {ENV_PREFIX}{close.upper()}?"
                 )
