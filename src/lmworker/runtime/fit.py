@@ -62,7 +62,7 @@ def _attached(settings: Settings, engine: str) -> Finding:
     except Error as error:
         return Finding("Engine", "fail", error.message, f"Start {engine} there, or mend that.")
     runtime.engine.stop()
-    runtime.engine.run(lambda: None)
+    runtime.engine.run(lambda: None)  # returns at once, and closes the connection and the loop
     return Finding("Engine", "ok", f"{engine} serves this model at engine_url")
 
 
