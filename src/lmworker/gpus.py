@@ -11,6 +11,8 @@ from lmworker.errors import ConfigError
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 _QUERY = "--query-gpu=index,uuid,name,memory.total,memory.free,driver_version"
 _DEVICES = Path("/dev")
+_LEAST_DRIVERS = {"11": 450, "12": 525, "13": 580}
+"""By CUDA's major version, from NVIDIA's page "Minor Version Compatibility"."""
 
 
 class Gpu(NamedTuple):
@@ -22,6 +24,16 @@ class Gpu(NamedTuple):
     memory: int | None = None
     free: int | None = None
     driver: str = ""
+
+    def runs_cuda(self, version: str) -> bool:
+        """False if the driver is known to be too old for a version of CUDA, such as "13.0"."""
+        branch = self.driver.partition(".")[0]
+        return not branch.isdecimal() or int(branch) >= (least_driver(version) or 0)
+
+
+def least_driver(cuda_version: str) -> int | None:
+    """The oldest driver that runs a version of CUDA, if that is known."""
+    return _LEAST_DRIVERS.get(cuda_version.partition(".")[0])
 
 
 def listed() -> list[Gpu]:

@@ -81,7 +81,10 @@ def test_a_penalty_counts_the_answers_tokens(served, ask, penalty):
     first = stock_greedy(served.weights, [5000], 1)[0]
     logits = stock(served.weights)(torch.tensor([[5000, first]])).logits[0, -1].detach()
     # In second place, the first token leads by 1, and it comes first all the more.
-    bias = {first: 60.0, 7000: 59 + float(logits[first] - logits[7000])}
+    # The gap is rounded, as its last digits differ by processor and would not be in the recording.
+    gap = float(logits[first] - logits[7000])
+    assert round(gap - 0.005, 1) == round(gap + 0.005, 1)
+    bias = {first: 60.0, 7000: round(59 + gap, 1)}
     fields = {"prompt": [5000], "logit_bias": bias, "max_tokens": 2}
     found = [ask(**fields, **{penalty: value}).token_ids for value in (0.5, 1.5)]
     assert found == [[first, first], [first, 7000]]
@@ -185,6 +188,37 @@ def test_what_an_engine_lacks_is_refused_and_not_offered(served):
             served.start(prompt=STORY, **{name: lacking[name]})
 
 
-def test_a_temperature_past_an_engines_range_is_refused(served):
-    served.finish(job := served.start(prompt=STORY, seed=1, temperature=5, max_tokens=1))
-    assert isinstance(job.cause, Unsupported) == (served.runtime.model.engine == "vllm")
+@pytest.mark.parametrize(
+    ("field", "value", "refusers"),
+    [
+        ("temperature", 5, ["vllm"]),
+        ("temperature", 0.005, ["vllm"]),
+        ("logit_bias", {5000: 101}, ["vllm", "tensorrt"]),
+        ("logit_bias", {5000: -101}, ["vllm", "tensorrt"]),
+        ("logit_bias", dict.fromkeys(range(1000), -1), []),
+        ("logit_bias", dict.fromkeys(range(1001), -1), ["vllm"]),
+    ],
+)
+def test_a_value_past_an_engines_range_is_refused_and_not_clamped(served, field, value, refusers):
+    served.finish(job := served.start(prompt=STORY, seed=1, max_tokens=1, **{field: value}))
+    if served.runtime.model.engine in refusers:
+        assert isinstance(job.cause, Unsupported)
+        assert job.cause.message.startswith(f"{field}: ")
+    else:
+        assert job.cause == "length"
+
+
+def test_a_temperature_next_to_zero_is_greedy(ask, greedy):
+    assert ask(temperature=1e-6).token_ids == greedy(12)
+
+
+def test_the_lowest_bias_bans_a_token(ask, greedy):
+    [favourite] = greedy(1)
+    found = ask(logit_bias={favourite: -10_000}, max_tokens=3).token_ids
+    assert found == greedy(3, suppress_tokens=[favourite])
+
+
+def test_a_bias_holds_among_the_tokens_that_a_constraint_allows(served, ask):
+    [yes], [no] = (served.runtime.renderer.encode(word, False) for word in "YN")
+    assert ask(choices=["Y", "N"], logit_bias={yes: 100, no: 60}).text == "Y"
+    assert ask(choices=["Y", "N"], logit_bias={yes: -100, no: -60}).text == "N"

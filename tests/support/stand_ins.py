@@ -12,7 +12,7 @@ import hashlib
 import json
 import sys
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import aiohttp
 from aiohttp import web
@@ -52,7 +52,7 @@ class Completion(Strict):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     prompt_ignore_length: int = 0
-    logit_bias: dict[str, float] | None = None
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
     logprobs: int | None = Field(None, le=20)
     stop_token_ids: list[int] = []
     include_stop_str_in_output: bool = False
@@ -92,6 +92,8 @@ class TensorRt:
     async def handle(self, request):
         if request.path == "/health":
             return web.Response()
+        if request.path == "/version":
+            return web.json_response({"version": "1.3.0"})
         if request.path == "/v1/models":
             return web.json_response({"data": [{"id": self.name, "owned_by": "tensorrt_llm"}]})
         if request.path == "/metrics":
@@ -143,7 +145,17 @@ class TensorRt:
                 return reply
 
 
+def computed_floats(body):
+    """A float that a processor computed has digits that another processor would not give."""
+    floats = []
+    json.loads(body or "{}", parse_float=lambda text: floats.append(float(text)))
+    return [number for number in floats if number != float(f"{number:.4g}")]
+
+
 def key_of(request, body):
+    """The same on every processor, or the request is refused, also while recording."""
+    if found := computed_floats(body):
+        raise web.HTTPBadRequest(text=f"round {found} to four digits, or no recording can match")
     return f"{request.path} {hashlib.sha256(body).hexdigest()[:16]}"
 
 
@@ -155,6 +167,7 @@ class Recorder:
 
     async def handle(self, request):
         body, headers = await request.read(), {"Content-Type": "application/json"}
+        key = key_of(request, body)
         async with aiohttp.request(
             request.method, self.url + request.path, data=body or None, headers=headers
         ) as real:
@@ -171,7 +184,7 @@ class Recorder:
                     kept["text"] = "".join(
                         x for x in lines if x.startswith(("vllm:kv", "vllm:cac"))
                     )
-                self.replies.setdefault(key_of(request, body), []).append(kept)
+                self.replies.setdefault(key, []).append(kept)
             return reply
 
     def save(self):

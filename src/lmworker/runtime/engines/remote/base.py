@@ -1,5 +1,6 @@
 """What lmworker asks of an outside engine."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
@@ -42,6 +43,10 @@ class Offer:
     """Tokens that it knows to end an answer, beside those of the model's files."""
     identity: str = ""
     """Whatever it can tell of its weights. Workers must agree on it to take over jobs."""
+    max_logit_bias: float = math.inf
+    """The largest bias that it applies, up or down. A job with a larger one is refused."""
+    max_biased_tokens: int | None = None
+    """How many tokens a job's `logit_bias` may name."""
 
 
 class Image(NamedTuple):
@@ -71,12 +76,15 @@ class Request:
     cache_salt: str = ""
     images: Sequence[Image] = ()
 
-    def biased(self) -> Sampling:
-        """The sampling, with any `allowed_ids` as a bias."""
+    def biased(self, strength: float = _OVERWHELMING) -> Sampling:
+        """The sampling, with any `allowed_ids` as a bias that stays within ±`strength`."""
         how = self.sampling
         if self.allowed_ids is None:
             return how
-        bias = {n: _OVERWHELMING + max(how.logit_bias.get(n, 0), -100) for n in self.allowed_ids}
+        # Only the differences among the allowed tokens count, so the highest bias moves to the top.
+        asked = {token: how.logit_bias.get(token, 0.0) for token in self.allowed_ids}
+        lift = strength - max(asked.values(), default=0.0)
+        bias = {token: min(max(own + lift, -strength), strength) for token, own in asked.items()}
         # A penalty that divides would take the bias for the model's own liking.
         changes = {"logit_bias": bias, "repetition_penalty": 1.0}
         return how.model_copy(update={**changes, "top_k": min(how.top_k or len(bias), len(bias))})

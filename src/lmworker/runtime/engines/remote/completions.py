@@ -9,6 +9,8 @@ from lmworker.runtime.engines.remote.base import Request, Tokens
 from lmworker.runtime.generation import Odds
 
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+MAX_LOGIT_BIAS = 100.0
+"""OpenAI's range. Past it, vLLM clamps a bias without a word, and TensorRT-LLM refuses it."""
 
 
 def sampling_fields(request: Request, how: Sampling) -> dict[str, Any]:

@@ -57,6 +57,11 @@ class Server(Engine):
         """Why this program would leave a GPU unused, and the fix."""
         return None
 
+    @staticmethod
+    def driver_warning(gpu: gpus.Gpu) -> str | None:
+        """Why the usual build of this program would not start with a GPU's driver."""
+        return None
+
     @abstractmethod
     def arguments(self, port: int) -> list[str]:
         """What follows the program's name."""
@@ -167,6 +172,8 @@ class Server(Engine):
                 raise ConfigError(f"device: {fault}. Or set --device cpu")
             log.warning("RUNNING ON THE CPU, as %s. Or set --device cpu to mean it", fault)
             self.gpus = []
+        if self.gpus and (warning := self.driver_warning(self.gpus[0])):
+            log.warning("%s", warning)
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.command = [program, *leading, *self.arguments(port), *settings.engine_args]

@@ -1,12 +1,15 @@
-"""TensorRT-LLM, through `trtllm-serve`. It is written from the published API of release 1."""
+"""TensorRT-LLM, through `trtllm-serve`. It is written from its published source."""
 
 import functools
 import json
 import tempfile
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
+from packaging.version import InvalidVersion, Version
+
+from lmworker.errors import ConfigError
 from lmworker.runtime.engines.remote import completions
 from lmworker.runtime.engines.remote.base import Offer, Request, Tokens
 from lmworker.runtime.engines.remote.server import Server
@@ -14,6 +17,11 @@ from lmworker.runtime.generation import Odds
 
 _JOBS = 64
 _LACKS = frozenset({"no_repeat_ngram_size", "cache_salt", "images"})
+_LEAST_VERSION = Version("1.2")
+"""The first with `prompt_ignore_length`."""
+_FULL_SAMPLER_VERSION = Version("1.3")
+_IGNORED_BEFORE_THAT = {"repetition_penalty", "presence_penalty", "frequency_penalty", "min_p"}
+"""The default sampler of earlier releases accepts these, and does not apply them."""
 
 
 class TensorRt(Server):
@@ -57,7 +65,20 @@ class TensorRt(Server):
         """Its limits are those that it was started with, or for an attached one, the settings."""
         self._name = self.served_name((await self.ask("v1/models"))["data"])["id"]
         capacity = int(self.flag("--max_batch_size") or self.settings.max_jobs or _JOBS)
-        return Offer(capacity, int(self.flag("--max_seq_len") or self.model.context_length), _LACKS)
+        context = int(self.flag("--max_seq_len") or self.model.context_length)
+        lacks = _LACKS
+        if await self._version() < _FULL_SAMPLER_VERSION:
+            lacks |= _IGNORED_BEFORE_THAT
+        return Offer(capacity, context, lacks, max_logit_bias=completions.MAX_LOGIT_BIAS)
+
+    async def _version(self) -> Version:
+        stated = (await self.ask("version"))["version"]
+        with suppress(InvalidVersion):
+            if (version := Version(stated)) >= _LEAST_VERSION:
+                return version
+        raise ConfigError(
+            f"engine: {self} is release {stated}; install TensorRT-LLM {_LEAST_VERSION} or later"
+        )
 
     async def reads_alike(self, text: str, ids: list[int]) -> bool:
         """It has no route for that, but it counts a prompt's tokens."""
@@ -66,7 +87,7 @@ class TensorRt(Server):
 
     async def generate(self, request: Request) -> AsyncGenerator[Tokens, None]:
         """One streamed request."""
-        how = request.biased()
+        how = request.biased(completions.MAX_LOGIT_BIAS)
         body = {"model": self._name, "prompt": request.token_ids, "detokenize": False}
         body |= {**completions.STREAMED, **completions.sampling_fields(request, how)}
         if how.temperature == 0:  # it refuses a greedy request that also samples

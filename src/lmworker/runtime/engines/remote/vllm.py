@@ -4,6 +4,7 @@ import base64
 import functools
 import hashlib
 import json
+import logging
 import re
 import time
 from collections.abc import AsyncGenerator
@@ -17,10 +18,21 @@ from lmworker.runtime.engines.remote.base import Offer, Request, Tokens
 from lmworker.runtime.engines.remote.server import Server
 from lmworker.runtime.generation import Odds
 
+log = logging.getLogger(__name__)
+
 _MOST_JOBS = 256
 _USUAL_JOB_TOKENS = 1024
 _METRICS_SECONDS = 4
 _HOTTEST = 2
+_COLDEST = 0.01
+"""vLLM raises any lower temperature but 0 to this."""
+_AS_GOOD_AS_GREEDY = 1e-4
+"""Some generation configs say "greedy" with a temperature such as 1e-6."""
+_MOST_BIASED_TOKENS = 1000
+"""vLLM's GPU sampler raises past 1,024, which ends the server. The rest is room for our bans."""
+_LONGEST_THAT_FITS = -1
+"""With no `--max-model-len`, vLLM exits if the model's whole context does not fit."""
+_DEFAULT_CUDA = "13"
 _WITH_IMAGES = "inference/v1/generate"
 
 
@@ -30,6 +42,16 @@ class Vllm(Server):
     program = "vllm"
     honours = frozenset({"dtype", "kv_cache_share", "step_tokens", "cuda_graphs"})
     _measured = 0.0
+
+    @staticmethod
+    def driver_warning(gpu: gpus.Gpu) -> str | None:
+        """Only a warning, as there are builds of vLLM for older drivers."""
+        if gpu.runs_cuda(_DEFAULT_CUDA):
+            return None
+        return (
+            f"vLLM's default build is for CUDA {_DEFAULT_CUDA}, which needs driver "
+            f"{gpus.least_driver(_DEFAULT_CUDA)} or later, and this one is {gpu.driver}"
+        )
 
     def arguments(self, port: int) -> list[str]:
         """The worker's settings as its flags."""
@@ -42,7 +64,7 @@ class Vllm(Server):
             "--revision": settings.revision,
             "--tokenizer": settings.tokenizer,
             "--dtype": settings.dtype,
-            "--max-model-len": settings.max_context,
+            "--max-model-len": settings.max_context or _LONGEST_THAT_FITS,
             "--max-num-seqs": settings.max_jobs or (_MOST_JOBS if self.gpus else 16),
             "--max-num-batched-tokens": settings.step_tokens,
             "--gpu-memory-utilization": settings.kv_cache_share,
@@ -84,7 +106,17 @@ class Vllm(Server):
         probe = {"model": self._name, "token_ids": [0], "sampling_params": {"max_tokens": 1}}
         if not (self.model.renderer.places_images and await self.takes(_WITH_IMAGES, probe)):
             lacks.add("images")
-        return Offer(capacity, card["max_model_len"], frozenset(lacks))
+        context = card["max_model_len"]
+        was_fitted = self.flag("--max-model-len") == str(_LONGEST_THAT_FITS)
+        if was_fitted and context < self.model.context_length:
+            log.warning("The context is cut to %d tokens, all that vLLM has room for", context)
+        return Offer(
+            capacity,
+            context,
+            frozenset(lacks),
+            max_logit_bias=completions.MAX_LOGIT_BIAS,
+            max_biased_tokens=_MOST_BIASED_TOKENS,
+        )
 
     async def reads_alike(self, text: str, ids: list[int]) -> bool:
         """It has a route for that."""
@@ -101,9 +133,8 @@ class Vllm(Server):
 
     def generate(self, request: Request) -> AsyncGenerator[Tokens, None]:
         """One streamed request."""
-        if request.sampling.temperature > _HOTTEST:
-            raise Unsupported(f"temperature: vLLM takes no more than {_HOTTEST}")
         fields = completions.sampling_fields(request, request.sampling)
+        fields["temperature"] = _temperature(request.sampling.temperature)
         fields |= {"logprobs": request.logprobs, "allowed_token_ids": request.allowed_ids}
         if request.json_schema:
             fields["structured_outputs"] = {"json": request.json_schema}
@@ -124,6 +155,14 @@ class Vllm(Server):
         with suppress(EngineError):
             return str(await self.ask("metrics"))
         return ""
+
+
+def _temperature(asked: float) -> float:
+    if asked <= _AS_GOOD_AS_GREEDY:
+        return 0.0
+    if not _COLDEST <= asked <= _HOTTEST:
+        raise Unsupported(f"temperature: vLLM takes 0, or {_COLDEST} to {_HOTTEST}, not {asked:g}")
+    return asked
 
 
 def _odds(count: int | None, logprobs: Any, ids: list[int]) -> list[Odds]:
