@@ -29,10 +29,10 @@ def llama_server():
 
 
 @contextlib.contextmanager
-def real_vllm(model=SMOL, **settings):
+def real_vllm(model=SMOL, variables=(), **settings):
     program, environment = peers.vllm_command(VLLM_HOME)
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in environment.items():
+        for name, value in (environment | dict(variables)).items():
             patch.setenv(name, value)
         chosen = {"engine": "vllm", "engine_command": [program], "cuda_graphs": False}
         served = Served(model, **{**LIMITS, **chosen, **settings})

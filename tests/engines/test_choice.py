@@ -21,10 +21,10 @@ from tests.support.models import Served
 from tests.support.waiting import free_port
 
 
-def test_auto_says_what_it_picks_and_why(tmp_path, monkeypatch, caplog):
+def test_auto_says_what_it_picks_and_why(small, tmp_path, monkeypatch, caplog):
     def choice(**settings):
         with caplog.at_level(logging.INFO):
-            name = registry.choose(Settings.load(settings))
+            name = registry.choose(Settings.load({"model": str(small.parent), **settings}))
         return name, caplog.messages[-1].partition("because ")[2]
 
     pretend_gpus(tmp_path, monkeypatch, 0)
@@ -59,15 +59,18 @@ def test_cuda_visible_devices_is_read_as_cuda_reads_it(tmp_path, monkeypatch, va
 
 
 @pytest.mark.parametrize(
-    ("count", "cuda", "fix"),
+    ("driver", "cuda", "fix"),
     [
-        (1, None, "built without CUDA: pip"),
-        (1, "13.0", "a driver for CUDA 13.0"),
-        (0, "13.0", "--gpus"),
+        ("580.1", None, "built without CUDA: pip .*from PyPI"),
+        ("570.1", None, "built without CUDA: pip .*whl/cu126, or update the driver to 580"),
+        ("570.1", "13.0", "needs driver 580 or later for CUDA 13.0: pip .*whl/cu126"),
+        ("470.1", "12.6", "needs driver 525 or later for CUDA 12.6: update the driver to 580"),
+        ("580.1", "13.0", "cannot start CUDA 13.0"),
+        (None, "13.0", "--gpus"),
     ],
 )
-def test_a_gpu_that_torch_cannot_use_is_named(tmp_path, monkeypatch, caplog, count, cuda, fix):
-    pretend_gpus(tmp_path, monkeypatch, count)
+def test_a_gpu_that_torch_cannot_use_is_named(tmp_path, monkeypatch, caplog, driver, cuda, fix):
+    pretend_gpus(tmp_path, monkeypatch, 1 if driver else 0, driver=driver)
     (tmp_path / "nvidia0").touch()
     monkeypatch.setattr(gpus, "_DEVICES", tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

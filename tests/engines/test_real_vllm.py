@@ -4,8 +4,12 @@ import re
 import urllib.request
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from tests.engines.conftest import VLLM_HOME, real_vllm
+from tests.support.checkpoints import COMPRESSED_TENSORS, edit_config
+from tests.support.models import save_tiny, stock
 from tests.support.pictures import SMOLVLM, asking, drawn
 from tests.support.waiting import until
 
@@ -32,3 +36,25 @@ def test_vllm_aborts_a_prefill_and_takes_pictures():
             answer = served.answer(messages=asked, max_tokens=10, logprobs=2)
             assert colour in answer.text.lower(), answer.cause
             assert [len(each["top_logprobs"]) for each in answer.logprobs][:1] == [2]
+
+
+def test_auto_gives_vllm_a_quantized_model_and_its_context_is_fitted(tmp_path, caplog):
+    folder, context = tmp_path / "model", 2**20
+    save_tiny("llama", folder, head_dim=64, initializer_range=0.06, max_position_embeddings=context)
+    expected = stock(str(folder))(torch.tensor([[1, 50]])).logits[0, -1].detach().log_softmax(0)
+    weights = load_file(folder / "model.safetensors")
+    for name in [name for name in weights if name.endswith("proj.weight")]:
+        weights[f"{name}_scale"] = scale = weights[name].abs().amax(1, keepdim=True) / 127
+        weights[name] = (weights[name] / scale).round().to(torch.int8)
+    save_file(weights, folder / "model.safetensors")
+    edit_config(folder, quantization_config=COMPRESSED_TENSORS)
+    little_room = {"VLLM_CPU_KVCACHE_SPACE": "1"}  # GiB, and the whole context would take 2
+    chosen = {"engine": "auto", "max_context": None}
+    with real_vllm(str(folder), little_room, **chosen) as served:
+        assert served.runtime.model.engine == "vllm"
+        assert 1000 < served.engine.context_length < context
+        assert "The context is cut" in caplog.text
+        [found] = served.answer(prompt=[1, 50], max_tokens=1, logprobs=20).logprobs
+    assert len(found["top_logprobs"]) == 20
+    for each in found["top_logprobs"]:
+        assert each["logprob"] == pytest.approx(float(expected[each["token_id"]]), abs=0.1)

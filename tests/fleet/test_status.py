@@ -173,11 +173,8 @@ def test_doctor_weighs_the_model_against_the_gpu(
 def test_doctor_knows_a_gpu_that_torch_has_no_kernels_for(
     fleet, tmp_path, monkeypatch, capability, verdict
 ):
-    from lmworker.runtime import fit
-
     pretend_gpus(tmp_path, monkeypatch, 1)
     cuda = {"is_available": True, "device_count": 1, "get_arch_list": ["sm_80", "sm_90a"]}
     for name, value in {**cuda, "get_device_capability": capability}.items():
         monkeypatch.setattr(f"torch.cuda.{name}", lambda *_, value=value: value)
-    monkeypatch.setattr(fit, "_needs", lambda *_: (1, 1))
-    assert verdicts(redis_url=fleet.url, engine="torch")["GPU"].verdict == verdict
+    assert verdicts(redis_url=fleet.url, model=SMOL, engine="torch")["GPU"].verdict == verdict

@@ -1,5 +1,6 @@
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx2
@@ -33,7 +34,11 @@ def test_auto_picks_cuda_then_mps_then_the_cpu(monkeypatch, cuda, mps, chosen):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: int(cuda))
     monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
+    torch.backends.cuda.enable_cudnn_sdp(True)
     assert str(devices.choose_device("auto")) == chosen
+    # cuDNN's attention plans anew for each length, so on CUDA it is off, and for every thread.
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(torch.backends.cuda.cudnn_sdp_enabled).result() == (not cuda)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ def install_program(folder, monkeypatch, name, script):
     monkeypatch.setenv("PATH", str(programs), prepend=os.pathsep)
 
 
-def pretend_gpus(folder, monkeypatch, count, mebibytes=81559):
-    rows = [f"{n}, {uuid(n)}, NVIDIA H100, {mebibytes}, {mebibytes}, 580.1" for n in range(count)]
+def pretend_gpus(folder, monkeypatch, count, mebibytes=81559, driver="580.1"):
+    facts = f"NVIDIA H100, {mebibytes}, {mebibytes}, {driver}"
+    rows = [f"{n}, {uuid(n)}, {facts}" for n in range(count)]
     install_program(folder, monkeypatch, "nvidia-smi", "".join(f"echo '{row}'\n" for row in rows))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

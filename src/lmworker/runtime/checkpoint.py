@@ -1,13 +1,14 @@
 """A model's files, in a folder or on the hub, and what to say when they cannot be had."""
 
 import json
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import errors as hub
-from huggingface_hub import hf_hub_download
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -26,17 +27,21 @@ _FROM_GENERATION_CONFIG = (
     *("temperature", "top_p", "top_k", "min_p"),
     *("repetition_penalty", "no_repeat_ngram_size"),
 )
+_SCALES = ("weight_scale", "weight_scale_inv", "scales")
 
 
 class Checkpoint:
     """Every failure names the setting."""
 
     def __init__(self, setting: str, name: str, revision: str | None, trusted: bool) -> None:
-        self._setting, self._name, self._revision = setting, name, revision
+        self.setting, self._name, self._revision = setting, name, revision
         self._options = {"revision": revision, "trust_remote_code": trusted}
         with self.explaining():
             self._source, self.folder = self._locate()
         self.is_on_hub = not Path(self._source).is_dir()
+
+    def __str__(self) -> str:
+        return f"{self.setting}: {self._name}"
 
     def file(self, name: str) -> Path | None:
         """Where a file lies, if the model has it."""
@@ -78,18 +83,35 @@ class Checkpoint:
             # transformers fills missing weights at random, and such a model answers in nonsense.
             if missing := sorted(report["missing_keys"]):
                 raise self._fault(f"lacks {len(missing)} weights, such as {missing[0]}")
+            if scale := _unread_scale(model, report["unexpected_keys"]):
+                raise self._fault(f"has quantized weights, as {scale} shows, and no config for it")
             return model.requires_grad_(False)
 
-    def parameter_count(self) -> int:
+    def stored_bytes(self) -> int:
+        """The size of the weights' files. None is downloaded."""
+        with self.explaining():
+            if not self.is_on_hub:
+                paths = list(self.folder.glob("model*.safetensors"))
+                paths = paths or list(self.folder.glob("pytorch_model*.bin"))
+                return sum(path.stat().st_size for path in paths)
+            if index := self.file("model.safetensors.index.json"):
+                return int(json.loads(index.read_bytes())["metadata"]["total_size"])
+        try:
+            url = hf_hub_url(self._name, "model.safetensors", revision=self._revision)
+            return get_hf_file_metadata(url).size or 0
+        except Exception:  # this always asks the hub, and a cached model must load without it
+            raise self._fault("does not give the size of its weights") from None
+
+    def parameter_count(self, with_vision: bool) -> int:
         """How many weights it has. None is read or downloaded."""
         trusted = self._options["trust_remote_code"]
         with self.explaining(), torch.device("meta"):
-            model = self._kind(True).from_config(self.config(), trust_remote_code=trusted)
+            model = self._kind(with_vision).from_config(self.config(), trust_remote_code=trusted)
             return int(model.num_parameters())
 
     def explaining(self) -> AbstractContextManager[None]:
         """Blame these files for any failure."""
-        return blaming(f"{self._setting}: {self._name}", self._cause)
+        return blaming(str(self), self._cause)
 
     def _kind(self, with_vision: bool) -> Any:
         config = type(self.config())
@@ -104,13 +126,13 @@ class Checkpoint:
             if self._revision:
                 raise ConfigError(f"revision: applies to a hub model, and {folder} is a folder")
             if not (folder / "config.json").is_file():
-                raise ConfigError(f"{self._setting}: the folder {folder} has no config.json")
+                raise ConfigError(f"{self.setting}: the folder {folder} has no config.json")
             return str(folder), folder
         config = hf_hub_download(self._name, "config.json", revision=self._revision)
         return self._name, Path(config).parent
 
     def _fault(self, cause: str) -> ConfigError:
-        return ConfigError(f"{self._setting}: {self._name} {cause}")
+        return ConfigError(f"{self} {cause}")
 
     def _cause(self, error: BaseException) -> str:
         for link in (error, error.__cause__):
@@ -128,6 +150,18 @@ class Checkpoint:
         if "trust_remote_code" in str(error):
             return "runs code of its own; read it, then allow it with --trust-remote-code"
         return f"cannot be loaded: {str(error).strip().partition(chr(10))[0]}"
+
+
+def _unread_scale(model: Any, unexpected_keys: Iterable[str]) -> str | None:
+    """A scale in the files that belongs to a weight which the model has taken as it was stored."""
+    if getattr(model, "hf_quantizer", None):
+        return None
+    weights = dict(model.named_parameters())
+    for key in sorted(unexpected_keys):
+        layer, _, name = key.rpartition(".")
+        if name in _SCALES and f"{layer}.weight" in weights:
+            return key
+    return None
 
 
 def _without_video(kind: Any) -> Any:

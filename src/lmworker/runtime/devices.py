@@ -15,6 +15,7 @@ from lmworker.errors import ConfigError
 log = logging.getLogger(__name__)
 
 _CGROUP = Path("/sys/fs/cgroup")
+_CUDA_12_INDEX = "https://download.pytorch.org/whl/cu126"
 
 
 def choose_device(name: str) -> torch.device:
@@ -28,9 +29,7 @@ def choose_device(name: str) -> torch.device:
         if name == "cpu" and (fault := unusable_gpu()):
             log.warning("RUNNING ON THE CPU, though %s. Or set --device cpu to mean it", fault)
     if "," in name:
-        raise ConfigError(
-            "device: the torch engine takes one GPU; vllm, llamacpp and tensorrt more"
-        )
+        raise ConfigError("device: the torch engine takes one GPU")
     device = torch.device(name)
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise ConfigError("device: MPS is not available on this machine")
@@ -44,6 +43,9 @@ def choose_device(name: str) -> torch.device:
     if index >= count:
         raise ConfigError(f"device: there is no cuda:{index}, as CUDA shows {count} GPU(s)")
     torch.cuda.set_device(index)
+    # cuDNN's attention builds a plan for each new shape, and a sequence has a new length at
+    # every step. This switch holds for the whole process, so also for the vision tower.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", index)
 
 
@@ -51,13 +53,30 @@ def unusable_gpu() -> str | None:
     """Why torch cannot use a GPU that this host has, and the fix. None if there is no such GPU."""
     if torch.cuda.is_available() or not (sign := gpus.signs()):
         return None
-    if not torch.version.cuda:
-        fix = "is built without CUDA: pip install --force-reinstall torch, from PyPI"
-    elif gpus.listed():
-        fix = f"needs a driver for CUDA {torch.version.cuda}: update it, or take an older torch"
-    else:
+    cuda = torch.version.cuda
+    listed = gpus.listed()
+    if not listed:
         fix = "finds no driver: mend nvidia-smi, or start the container with --gpus all"
+        fix += "" if cuda else ", and install a build of torch for CUDA"
+    elif not cuda:
+        fix = f"is built without CUDA: {_torch_for(listed[0])}"
+    elif not listed[0].runs_cuda(cuda):
+        need = f"needs driver {gpus.least_driver(cuda)} or later for CUDA {cuda}"
+        fix = f"{need}: {_torch_for(listed[0])}"
+    else:
+        fix = f"cannot start CUDA {cuda}: restart the host if its driver has changed, or update it"
     return f"this host has a GPU ({sign}), but torch {torch.__version__} {fix}"
+
+
+def _torch_for(gpu: gpus.Gpu) -> str:
+    """How to get a build of torch that works with a GPU's driver. PyPI's is for CUDA 13."""
+    install = "pip install --force-reinstall torch"
+    if gpu.runs_cuda("13"):
+        return f"{install}, from PyPI"
+    update = f"update the driver to {gpus.least_driver('13')} or later"
+    if gpu.runs_cuda("12"):
+        return f"{install} --index-url {_CUDA_12_INDEX}, or {update} and take PyPI's"
+    return f"{update}, and take torch from PyPI"
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:

@@ -10,20 +10,17 @@ import torch
 from lmworker.errors import Error
 from lmworker.findings import Finding, size
 from lmworker.gpus import Gpu
-from lmworker.runtime import devices
-from lmworker.runtime.checkpoint import Checkpoint
+from lmworker.runtime import devices, memory, preflight
 from lmworker.runtime.engines import registry
 from lmworker.runtime.engines.remote import loading as remote
 from lmworker.runtime.engines.remote.llamacpp import LlamaCpp
 from lmworker.runtime.engines.remote.process import locate
 from lmworker.runtime.engines.remote.server import Server
-from lmworker.runtime.engines.sizing import stated_context
 from lmworker.runtime.gguf import GgufFile
+from lmworker.runtime.spread import SPARE_BYTES
 from lmworker.settings import Settings
 
 _LONGEST_WAIT = 5
-_SPARE = 2**30
-"""For the process itself, and a step's activations."""
 
 
 def findings(settings: Settings, groups: list[list[Gpu]], sharers: int) -> Iterator[Finding]:
@@ -32,7 +29,7 @@ def findings(settings: Settings, groups: list[list[Gpu]], sharers: int) -> Itera
         engine = registry.choose(settings)
         kind = registry.find(engine) if engine != "torch" else None
     except Error as error:
-        yield Finding("Engine", "fail", error.message, "Check engine and engine_url.")
+        yield Finding("Engine", "fail", error.message, "Check model, engine and engine_url.")
         return
     if settings.engine_url:
         yield _attached(settings, engine)
@@ -47,12 +44,9 @@ def findings(settings: Settings, groups: list[list[Gpu]], sharers: int) -> Itera
             fault = kind.unusable_gpu([program, *leading])
     yield verdict
     yield _unusable(fault) if fault else _device(settings, groups, engine)
-    try:
-        yield _fit(*_needs(settings, bool(groups)), groups, sharers)
-    except Error as error:
-        yield Finding("Model", "fail", error.message, "Check model, revision and HF_TOKEN.")
-    except NotImplementedError as error:
-        yield Finding("Model", "warn", f"its size is unknown, as {error}", "Start a worker to see.")
+    if groups and kind and issubclass(kind, Server) and (text := kind.driver_warning(groups[0][0])):
+        yield Finding("Driver", "warn", text, "Update the driver, or take a build for its CUDA.")
+    yield from _model(settings, engine, groups, sharers)
 
 
 def _attached(settings: Settings, engine: str) -> Finding:
@@ -94,32 +88,46 @@ def _digits(arch: str) -> list[str]:
     return re.findall(r"sm_(\d+)", arch)
 
 
-def _needs(settings: Settings, on_gpu: bool) -> tuple[int, int]:
+def _model(
+    settings: Settings, engine: str, groups: list[list[Gpu]], sharers: int
+) -> Iterator[Finding]:
+    """First what a worker would say before it loads, and then whether the model fits."""
+    try:
+        early = list(preflight.findings(settings, engine))
+        if not settings.is_gguf:
+            for files in memory.checkpoints(settings):
+                files.config()
+    except Error as error:
+        yield _unreadable(error)
+        return
+    yield from early
+    if any(finding.verdict == "fail" for finding in early):
+        return
+    try:
+        yield _fit(settings, engine, groups, sharers)
+    except Error as error:
+        if settings.is_gguf:
+            yield _unreadable(error)
+        else:  # vLLM runs some models that transformers cannot build
+            text = f"its size is unknown ({error.message})"
+            yield Finding("Model", "warn", text, "Start a worker to see.")
+
+
+def _unreadable(error: Error) -> Finding:
+    return Finding("Model", "fail", error.message, "Check model, revision and HF_TOKEN.")
+
+
+def _needs(settings: Settings, on_gpu: bool, engine: str) -> tuple[int, int]:
     """Bytes of weights, and of the least keys and values that hold a full context."""
     if settings.is_gguf:
         file = GgufFile(settings.model, settings.revision)
         slots, tokens = LlamaCpp.room(settings, file.context_length)  # it takes all at its start
         return os.path.getsize(file.path), slots * tokens * file.token_bytes
-    is_narrow = on_gpu and settings.dtype == "auto"
-    width = 2 if is_narrow else devices.choose_dtype(settings.dtype, torch.device("cpu")).itemsize
-    weights = context = 0
-    for setting, revision in (("model", settings.revision), ("drafter", None)):
-        if not (name := getattr(settings, setting)):
-            continue
-        files = Checkpoint(setting, name, revision, settings.trust_remote_code)
-        config = files.config()
-        if getattr(config, "quantization_config", None):
-            raise NotImplementedError("its weights are quantized")
-        text, weights = config.get_text_config(), weights + files.parameter_count() * width
-        if heads := getattr(text, "num_attention_heads", None):
-            head = getattr(text, "head_dim", None) or text.hidden_size // heads
-            shape = text.num_hidden_layers * (getattr(text, "num_key_value_heads", 0) or heads)
-            tokens = settings.max_context or stated_context(config) or 0
-            context += 2 * shape * head * width * tokens
-    return weights, context
+    return memory.weight_bytes(settings, on_gpu), memory.context_bytes(settings, on_gpu, engine)
 
 
-def _fit(weights: int, context: int, groups: list[list[Gpu]], sharers: int) -> Finding:
+def _fit(settings: Settings, engine: str, groups: list[list[Gpu]], sharers: int) -> Finding:
+    weights, context = _needs(settings, bool(groups), engine)
     if groups and all(gpu.memory for group in groups for gpu in group):
         total = min(sum(gpu.memory or 0 for gpu in group) for group in groups)
         free = min(sum(gpu.free or 0 for gpu in group) for group in groups)
@@ -131,15 +139,15 @@ def _fit(weights: int, context: int, groups: list[list[Gpu]], sharers: int) -> F
     text = f"its weights take {size(weights)}"
     text += f" and its context {size(context)}" * bool(context)
     text += f"; a worker has {size(total)}, of which {size(free)} are free"
-    if weights + _SPARE > total:
-        fix = (
-            "Take a smaller model or dtype, a GGUF file, or an outside engine with gpus_per_worker."
-        )
+    if weights + SPARE_BYTES > total:
+        fix = "Take a smaller model or dtype, or a quantized GGUF file."
+        if groups and not settings.is_gguf:
+            fix = preflight.room_advice(settings, engine, weights)
         return Finding("Model", "fail", text, fix)
-    if weights + _SPARE > free:
+    if weights + SPARE_BYTES > free:
         return Finding(
             "Model", "warn", text, "Stop what holds the memory, unless it is this worker."
         )
-    if weights + context + _SPARE > free:
+    if weights + context + SPARE_BYTES > free:
         return Finding("Model", "warn", text, "Lower max_context.")
     return Finding("Model", "ok", text)

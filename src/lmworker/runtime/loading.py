@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from lmworker.errors import ConfigError
+from lmworker.runtime import preflight, spread
 from lmworker.runtime.caches.folder import PromptCaches
 from lmworker.runtime.checkpoint import Checkpoint, end_ids, sampling_defaults
 from lmworker.runtime.devices import choose_device, choose_dtype
@@ -37,13 +38,24 @@ def load(settings: Settings) -> Runtime:
     """Load the model, or raise a `ConfigError` that says what to change."""
     if settings.log_format == "json":
         _take_over_logs()
-    if (name := registry.choose(settings)) != "torch":
+    settings = _with_its_gpus(settings)
+    name = registry.choose(settings)
+    preflight.check(settings, name)
+    if name != "torch":
         from lmworker.runtime.engines.remote import loading as remote
 
         return remote.load(settings, name)
     runtime = _load(settings)
     gc.collect()  # a runner may have copied the weights, and modules refer to each other
     return runtime
+
+
+def _with_its_gpus(settings: Settings) -> Settings:
+    """A worker that was given no GPUs of its own takes the first ones."""
+    count = spread.gpus_per_worker(settings)
+    if count == 1 or settings.device not in ("auto", "cuda"):
+        return settings
+    return settings.model_copy(update={"device": "cuda:" + ",".join(map(str, range(count)))})
 
 
 def _take_over_logs() -> None:

@@ -78,7 +78,7 @@ class Settings(ServiceSettings):
     cuda_graphs: bool = True
     """With those kernels on CUDA, replay small steps from recorded graphs."""
     quantization: Literal["none", "int8"] = "none"
-    """none, or int8 weights, which save memory and change the answers a little."""
+    """none, or int8 weights: less memory, slightly other answers, and on CUDA less speed."""
     chunk_interval: Annotated[float, Field(ge=0, le=0.05)] = 0.03
     """Seconds within which a job's tokens share a chunk; up to four times that under load."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
@@ -98,7 +98,7 @@ class Settings(ServiceSettings):
     step_timeout: Annotated[float, Field(ge=1, le=1e9)] = 300
     """Seconds after which one engine step counts as stuck."""
     gpus_per_worker: Annotated[int, Field(ge=1, le=64)] = 1
-    """How many GPUs an outside engine spreads the model over."""
+    """How many GPUs an outside engine spreads the model over (for vLLM, what the weights need)."""
     claims_dir: Path | None = None
     """A folder through which the workers of one host each claim a free GPU."""
     health_file: Path | None = None

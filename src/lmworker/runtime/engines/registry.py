@@ -5,7 +5,7 @@ import logging
 from lmworker import gpus
 from lmworker.errors import ConfigError
 from lmworker.runtime.engines.remote.base import Engine
-from lmworker.runtime.engines.remote.process import locate
+from lmworker.runtime.engines.remote.process import has_vllm
 from lmworker.runtime.registry import Registry
 from lmworker.settings import Settings
 
@@ -39,10 +39,15 @@ def _auto(settings: Settings) -> tuple[str, str]:
         from lmworker.runtime.engines.remote.server import kind_at
 
         return kind_at(settings), "that is what answers at engine_url"
+    if settings.device not in ("cpu", "mps") and gpus.visible():
+        if has_vllm(settings):
+            return "vllm", "it is installed and there is an NVIDIA GPU"
+        return "torch", "vLLM is not installed"
+    if settings.device in ("auto", "cpu") and has_vllm(settings):
+        from lmworker.runtime.preflight import why_a_cpu_needs_vllm  # this imports torch
+
+        if reason := why_a_cpu_needs_vllm(settings):
+            return "vllm", reason
     if settings.device in ("cpu", "mps"):
         return "torch", f"the device is {settings.device}"
-    if not gpus.visible():
-        return "torch", "the driver shows no NVIDIA GPU"
-    if settings.engine_command or locate("vllm"):
-        return "vllm", "it is installed and there is an NVIDIA GPU"
-    return "torch", "vLLM is not installed"
+    return "torch", "the driver shows no NVIDIA GPU"

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from lmworker.children import child
-from lmworker.settings import ENV_PREFIX
+from lmworker.settings import ENV_PREFIX, Settings
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,11 @@ def locate(program: str) -> str | None:
     """A program beside this Python, whose environment need not be activated, or on PATH."""
     folders = [sysconfig.get_path("scripts"), *os.get_exec_path()]
     return shutil.which(os.path.expanduser(program), path=os.pathsep.join(folders))
+
+
+def has_vllm(settings: Settings) -> bool:
+    """Whether vLLM is installed. With no other engine named, `engine_command` is taken for it."""
+    return bool(settings.engine_command or locate("vllm"))
 
 
 class Process(ExitStack):

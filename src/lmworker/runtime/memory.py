@@ -1,0 +1,90 @@
+"""The memory that a model needs, from its small files alone. No weights are read or downloaded."""
+
+from typing import Any
+
+import torch
+from transformers.cache_utils import get_layer_types_and_kwargs
+
+from lmworker.errors import ConfigError
+from lmworker.runtime import devices
+from lmworker.runtime.checkpoint import Checkpoint
+from lmworker.runtime.quantized import quantization_of
+from lmworker.settings import Settings
+
+_WITHOUT_KEYS = ("linear_attention", "conv", "dummy")
+"""These layers have a state of a fixed size, or none, or another layer's keys and values."""
+
+
+def checkpoints(settings: Settings) -> list[Checkpoint]:
+    """The model's files, and any drafter's."""
+    trusted = settings.trust_remote_code
+    found = [Checkpoint("model", settings.model, settings.revision, trusted)]
+    if settings.drafter:
+        found.append(Checkpoint("drafter", settings.drafter, None, trusted))
+    return found
+
+
+def dtype_bytes(settings: Settings, on_gpu: bool) -> int:
+    """The size of one number, without asking a GPU."""
+    if on_gpu and settings.dtype == "auto":
+        return 2
+    return devices.choose_dtype(settings.dtype, torch.device("cpu")).itemsize
+
+
+def weight_bytes(settings: Settings, on_gpu: bool) -> int:
+    """The least that the weights take. Raises a `ConfigError` if the files do not tell."""
+    total = 0
+    for files in checkpoints(settings):
+        if quantization_of(files):
+            total += files.stored_bytes()
+        else:
+            with_vision = settings.max_images > 0 and files.setting == "model"
+            total += files.parameter_count(with_vision) * dtype_bytes(settings, on_gpu)
+    return total
+
+
+def known_weight_bytes(settings: Settings) -> int:
+    """The same on a GPU, or 0 if it is unknown. Loading the model then shows what is wrong."""
+    try:
+        return weight_bytes(settings, on_gpu=True)
+    except ConfigError:
+        return 0
+
+
+def context_bytes(settings: Settings, on_gpu: bool, engine: str) -> int:
+    """The keys and values of one full context. A sliding layer counts in full."""
+    total = 0
+    for files in checkpoints(settings):
+        with files.explaining():
+            text = files.config().get_text_config(decoder=True)
+            stated = getattr(text, "max_position_embeddings", None) or 0
+            tokens = settings.max_context or max(stated, 0)  # XLNet states -1, for no limit
+            total += tokens * kv_numbers_per_token(text, keeps_latents=engine != "torch")
+    return total * dtype_bytes(settings, on_gpu)
+
+
+def kv_numbers_per_token(text_config: Any, keeps_latents: bool = False) -> int:
+    """Layers may differ, as Gemma 4's do, and transformers then raises on a read of the whole."""
+    if not getattr(text_config, "num_hidden_layers", None):
+        return 0
+    kinds, _ = get_layer_types_and_kwargs(text_config)
+    total = 0
+    for kind, layer in zip(kinds, text_config.per_layer_config, strict=False):
+        if kind not in _WITHOUT_KEYS:
+            total += _numbers_in_layer(layer, keeps_latents)
+    return total
+
+
+def _numbers_in_layer(layer: Any, keeps_latents: bool) -> int:
+    heads: int = getattr(layer, "num_attention_heads", None) or 0
+    if not heads:
+        return 0
+    # With latent attention, our pages hold each head's keys and values, and vLLM's the latent.
+    if rank := getattr(layer, "kv_lora_rank", None):
+        if keeps_latents:
+            return int(rank + layer.qk_rope_head_dim)
+        return int(heads * (layer.qk_nope_head_dim + layer.qk_rope_head_dim + layer.v_head_dim))
+    kv_heads = getattr(layer, "num_key_value_heads", None) or heads
+    key_size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    value_size = getattr(layer, "v_head_dim", None) or key_size
+    return int(kv_heads * (key_size + value_size))
