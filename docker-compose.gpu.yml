@@ -1,6 +1,7 @@
 # docker compose -f docker-compose.yml -f docker-compose.gpu.yml up --build --scale worker=8
 # Every replica sees every GPU, and claims one that is free. The host needs the NVIDIA Container
-# Toolkit. To use only some GPUs, replace `count` with `device_ids: ["0", "3"]`.
+# Toolkit, and driver 580 or later unless .env has another TORCH_INDEX. To use only some GPUs,
+# replace `count` with `device_ids: ["0", "3"]`.
 
 services:
   worker:
@@ -8,7 +9,7 @@ services:
     pull_policy: build
     build:
       args:
-        TORCH_INDEX: https://pypi.org/simple
+        TORCH_INDEX: ${TORCH_INDEX:-https://pypi.org/simple}
     environment:
       LMWORKER_DEVICE: cuda
       LMWORKER_CLAIMS_DIR: /run/lmworker-claims

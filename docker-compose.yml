@@ -1,17 +1,31 @@
 # cp .env.example .env, fill it in, and then: docker compose up
 # docs/deployment.md has the rest.
 
+# Only the worker is given the whole of .env. The other services face a network, so each gets just
+# the settings that it reads. A name with no value takes the shell's, or else that of .env.
 x-environment: &environment
   LMWORKER_REDIS_URL: redis://:${REDIS_PASSWORD:?set REDIS_PASSWORD in .env}@redis:6379/0
-  LMWORKER_QUEUE: ${LMWORKER_QUEUE:-}
-  LMWORKER_LOG_FORMAT: ${LMWORKER_LOG_FORMAT:-}
+  LMWORKER_CONFIG:
+  LMWORKER_QUEUE:
+  LMWORKER_KEY_PREFIX:
+  LMWORKER_REDIS_WAIT:
+  LMWORKER_EVENT_RETENTION:
+  LMWORKER_RESULT_RETENTION:
+  LMWORKER_MAX_QUEUE_LENGTH:
+  LMWORKER_MAX_REQUEST_BYTES:
+  LMWORKER_MAX_MESSAGES:
+  LMWORKER_MAX_STOP_STRINGS:
+  LMWORKER_MAX_STOP_LENGTH:
+  LMWORKER_MAX_GRAMMAR_BYTES:
+  LMWORKER_MAX_IMAGES:
+  LMWORKER_MAX_NESTING:
+  LMWORKER_LOG_LEVEL:
+  LMWORKER_LOG_FORMAT:
+  LMWORKER_LOG_CONTENT:
 
 x-service: &service
   build: .
   init: true
-  env_file:
-    - path: .env
-      required: false
   depends_on:
     redis:
       condition: service_healthy
@@ -45,6 +59,9 @@ services:
   worker:
     <<: *service
     command: [lmworker, worker]
+    env_file:
+      - path: .env
+        required: false
     environment:
       <<: *environment
       LMWORKER_MODEL: ${LMWORKER_MODEL:-}
@@ -54,6 +71,12 @@ services:
       LMWORKER_THREADS: ${LMWORKER_THREADS:-}
       LMWORKER_HEALTH_FILE: /tmp/lmworker.health
       HF_TOKEN: ${HF_TOKEN:-}
+      # An empty value hides the secrets in .env that the worker does not read. An engine's
+      # server, and any code that a model ships, would inherit them.
+      REDIS_PASSWORD: ""
+      FLOWER_LOGIN: ""
+      LMWORKER_FLOWER_LOGIN: ""
+      LMWORKER_API_KEYS: ""
     volumes:
       - cache:/home/lmworker/.cache
     # Docker shows "starting" while it loads, "healthy" once ready, and "unhealthy" if stuck.
@@ -93,7 +116,11 @@ services:
     command: [lmworker, gateway, --host, 0.0.0.0, --port, "8000"]
     environment:
       <<: *environment
-      LMWORKER_API_KEYS: ${LMWORKER_API_KEYS:-}
+      LMWORKER_API_KEYS:
+      LMWORKER_ALLOW_ANONYMOUS:
+      LMWORKER_CORS_ORIGINS:
+      LMWORKER_KEEP_ALIVE:
+      LMWORKER_ORPHAN_TIMEOUT:
     ports:
       - 127.0.0.1:8000:8000
     healthcheck:

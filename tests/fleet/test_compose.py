@@ -11,7 +11,8 @@ import tomllib
 import httpx
 import pytest
 
-from lmworker.settings import Settings
+from benchmarks import peers
+from lmworker.settings import FlowerSettings, GatewaySettings, MetricsSettings, Settings, UpSettings
 from lmworker.settings.client import all_names
 from tests.support.fleet import ROOT, WorkerProcess
 from tests.support.models import SMOL
@@ -54,23 +55,81 @@ def test_the_defaults_are_safe():
     assert not worker.keys() & {"ports", "container_name", "hostname"}  # or it could not scale
     assert int(worker["stop_grace_period"].removesuffix("s")) >= Settings().grace + 15
     variables = {name for each in found.values() for name in each["environment"]}
-    assert {
-        n.removeprefix("LMWORKER_").lower() for n in variables if "LMWORKER" in n
-    } <= all_names()
-    assert re.findall(r"^USER (\w+)", DOCKERFILE, re.M) == ["lmworker"]
+    named = {name.removeprefix("LMWORKER_").lower() for name in variables if "LMWORKER" in name}
+    assert named <= {"config", *all_names()}
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
         "optional-dependencies"
     ]
-    assert set(re.search(r"/src\[(.*)\]", DOCKERFILE)[1].split(",")) <= set(extras)
+    for installed in re.findall(r"/src\[(.*)\]", DOCKERFILE):
+        assert set(installed.split(",")) <= set(extras)
 
 
-def test_any_setting_in_the_env_file_reaches_the_services(tmp_path):
-    shutil.copy(ROOT / "docker-compose.yml", tmp_path)
-    (tmp_path / ".env").write_text("REDIS_PASSWORD=a\nFLOWER_LOGIN=b:c\nLMWORKER_LOG_CONTENT=1\n")
-    command = [need("docker-compose"), "config", "--format", "json"]
-    found = json.loads(subprocess.check_output(command, cwd=tmp_path, env={}))["services"]
-    shown = {name for name, each in found.items() if "LMWORKER_LOG_CONTENT" in each["environment"]}
-    assert shown == {"worker", "flower"}
+def environments(folder, variables, *files):
+    """What each service gets from a .env that has these variables."""
+    for file in ROOT.glob("docker-compose*.yml"):
+        shutil.copy(file, folder)
+    lines = [f"{name}={value}\n" for name, value in {**FILLED, **variables}.items()]
+    (folder / ".env").write_text("".join(lines))
+    flags = [word for name in ("docker-compose.yml", *files) for word in ("-f", name)]
+    command = [need("docker-compose"), *flags, "--profile", "*", "config", "--format", "json"]
+    found = json.loads(subprocess.check_output(command, cwd=folder, env={}))["services"]
+    return {name: service["environment"] for name, service in found.items()}
+
+
+@pytest.mark.parametrize(
+    ("service", "kind"),
+    [
+        ("worker", Settings),
+        ("flower", FlowerSettings),
+        ("metrics", MetricsSettings),
+        ("gateway", GatewaySettings),
+    ],
+)
+def test_any_setting_in_the_env_file_reaches_the_services_that_read_it(tmp_path, service, kind):
+    variables = {f"LMWORKER_{name.upper()}": name for name in ("config", *all_names())}
+    arrived = set(environments(tmp_path, variables)[service].values())
+    fixed = {"redis_url", "health_file", "flower_login", f"{service}_host", f"{service}_port"}
+    assert {"config", *kind.model_fields} - fixed <= arrived
+
+
+@pytest.mark.parametrize("files", [(), ("docker-compose.gpu.yml",), ("docker-compose.vllm.yml",)])
+def test_a_secret_reaches_only_the_services_that_need_it(tmp_path, files):
+    readers = {
+        "HF_TOKEN": {"worker"},
+        "AWS_SECRET_ACCESS_KEY": {"worker"},
+        "LMWORKER_ENGINE_API_KEY": {"worker"},
+        "LMWORKER_ENGINE_URL": {"worker"},
+        "LMWORKER_ENGINE_ARGS": {"worker"},
+        "LMWORKER_API_KEYS": {"gateway"},
+        "FLOWER_LOGIN": {"flower"},
+        "LMWORKER_FLOWER_LOGIN": set(),  # FLOWER_LOGIN takes its place
+        "REDIS_PASSWORD": {"redis"},  # the others have it within the URL
+    }
+    hidden = {name for name, field in UpSettings.model_fields.items() if not field.repr}
+    assert {f"LMWORKER_{name.upper()}" for name in hidden - {"redis_url"}} <= readers.keys()
+    found = environments(tmp_path, {name: f"the-{name}" for name in readers}, *files)
+    for secret, expected in readers.items():
+        assert {name for name in found if f"the-{secret}" in found[name].values()} == expected
+
+
+def test_the_vllm_worker_is_a_gpu_worker_on_another_image():
+    gpu = services("docker-compose.gpu.yml")["worker"]
+    vllm = services("docker-compose.vllm.yml")["worker"]
+    assert {key for key in vllm if vllm[key] != gpu.get(key)} == {"build", "image", "shm_size"}
+    assert int(vllm["shm_size"]) >= 2**30
+    stages = {}
+    for stage in DOCKERFILE.split("\nFROM ")[1:]:
+        stages[stage.partition("\n")[0].split()[-1]] = stage
+    assert list(stages) == [vllm["build"]["target"], "lmworker"]  # the last one is the default
+    assert "target" not in gpu["build"]
+    assert f"ARG VLLM_IMAGE={vllm['build']['args']['VLLM_IMAGE']}\n" in DOCKERFILE
+    assert vllm["build"]["args"]["VLLM_IMAGE"].endswith(f":v{peers.VLLM_VERSION}")
+    assert "\nENTRYPOINT []\n" in stages["vllm"]
+    assert set(re.findall(r"(\S*pip) install", stages["vllm"])) == {"/opt/lmworker/bin/pip"}
+    for stage in stages.values():
+        assert "--uid 1000" in stage  # they share volumes
+        assert re.findall(r"^USER (\w+)", stage, re.M)[-1] == "lmworker"
+        assert all(volume["target"] in stage for volume in vllm["volumes"])
 
 
 def test_gpu_replicas_see_every_gpu_and_share_a_folder_of_claims():
