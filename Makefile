@@ -2,7 +2,13 @@ PYTHON ?= python3
 PROMPT ?= Explain in two sentences what a job queue is for.
 PROMPTS ?= ../shared/data/mt-bench/question.jsonl
 GPU_PYTHON ?= 3.12
-GPU_TESTS := tests/gpu --confcutdir tests/gpu
+GPU_UPLOAD_MIB ?= 64
+GPU_SECONDS ?= 540
+GPU_REPORTS ?= build/gpu-reports
+GPU_MODELS ?= build/gpu-models
+GPU_REHEARSED ?= gpu
+GPU_TARGETS := gpu-kernels gpu-job gpu-bench
+override GPU_IMAGE := $(HOME)/.cache/lmworker-tools/gpu-image
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e
 
@@ -10,7 +16,8 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints
 override PROMPT := $(value PROMPT)
 export PROMPT
 
-.PHONY: run test test-vllm lint chaos soak big-batch bench bench-fleet gpu-check gpu gpu-wheels
+.PHONY: run test test-vllm lint chaos soak big-batch bench bench-fleet
+.PHONY: gpu-check gpu $(GPU_TARGETS) gpu-wheels gpu-rehearsal gpu-image
 
 run: .venv/.worker
 	@$(BIN)/lmworker run $(ARGS) -- "$$PROMPT"
@@ -44,21 +51,35 @@ test-vllm: .venv/.dev
 	TEST_VLLM=$$($(BIN)/python -m benchmarks.peers) $(BIN)/pytest tests/engines -k vllm --timeout 1200 $(ARGS)
 
 gpu-check: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(GPU_TESTS) -n 2 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/gpu --confcutdir tests/gpu -n 2 --dist worksteal $(ARGS)
 
-# This takes the machine's own Python, with its CUDA build of torch, and any carried wheels.
-gpu: export PYTHONPATH := src:build/gpu-packages
+# These take the machine's own Python, with its CUDA build of torch, and what gpu-wheels carried.
 gpu:
-	@if [ -d build/gpu-wheels ]; then $(PYTHON) -m pip install --quiet --no-index --no-deps \
-		--upgrade --target build/gpu-packages build/gpu-wheels/*.whl; fi
-	$(PYTHON) -m pytest $(GPU_TESTS) -m "not without_gpu"; tests=$$?; \
-		$(PYTHON) -m benchmarks.gpu $(ARGS) && exit $$tests
+	@$(MAKE) --no-print-directory --keep-going --jobs 1 $(GPU_TARGETS)
+
+$(GPU_TARGETS): gpu-%:
+	$(PYTHON) -m benchmarks.gpu $* --seconds $(GPU_SECONDS) \
+		--reports "$(GPU_REPORTS)" --models "$(GPU_MODELS)" $(ARGS)
 
 gpu-wheels:
-	rm -rf build/gpu-wheels
-	$(PYTHON) -m pip download --quiet --only-binary :all: --python-version $(GPU_PYTHON) \
-		--platform manylinux2014_x86_64 --platform manylinux_2_31_x86_64 \
-		--dest build/gpu-wheels -r tests/gpu/wheels.txt
+	$(PYTHON) -m benchmarks.gpu.carry pack --python $(GPU_PYTHON) --most-mib $(GPU_UPLOAD_MIB)
+
+# `make gpu` on the CPU, with none of this machine's packages, programs, variables or time zones.
+gpu-rehearsal: gpu-image gpu-wheels
+	env -i HOME="$(GPU_IMAGE)/home" PATH="$(GPU_IMAGE)/bin" PYTHONTZPATH= \
+		"$$(command -v $(MAKE))" --keep-going $(GPU_REHEARSED) PYTHON=python \
+		GPU_SECONDS=$(GPU_SECONDS) GPU_REPORTS="$(GPU_REPORTS)" GPU_MODELS="$(GPU_MODELS)" \
+		ARGS="--rehearse $(ARGS)"
+
+# The rehearsal's stand-in for a bare GPU image. It is installed again only when its list changes.
+gpu-image:
+	@cmp -s tests/gpu/image.txt "$(GPU_IMAGE)/image.txt" || { \
+		echo "Installing $(GPU_IMAGE); this takes 5 GB and a few minutes." >&2 && \
+		rm -rf "$(GPU_IMAGE)" && \
+		micromamba create -y -q -p "$(GPU_IMAGE)" -c conda-forge python=3.12.3 pip && \
+		"$(GPU_IMAGE)/bin/python" -I -m pip install --quiet --root-user-action ignore \
+			--no-deps --no-compile -r tests/gpu/image.txt && \
+		cp tests/gpu/image.txt "$(GPU_IMAGE)/image.txt"; }
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -29,12 +29,13 @@ _START_SECONDS = 900
 
 
 class Contender(ExitStack):
-    """Leaving it ends its processes."""
+    """Leaving it ends its processes. Their output is kept only if it is given a `log` path."""
 
-    def __init__(self, model):
+    def __init__(self, model, log=None):
         super().__init__()
         self.model, self.processes = model, []
-        self._log = self.enter_context(tempfile.NamedTemporaryFile("w+"))  # noqa: SIM115
+        file = log.open("w+") if log else tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
+        self._log = self.enter_context(file)
 
     def launch(self, command, environment=None, **options):
         """Start a process, whose start-up time counts from now."""
@@ -106,6 +107,8 @@ def _settings(model, settings):
 class Queue(Contender):
     """The whole path: client, Redis, Celery, engine and reader."""
 
+    worker_module = "lmworker"
+
     def start(self, home, workers=1, **settings):
         self.url = self.enter_context(private_redis())
         if not self.url.startswith("unix:"):
@@ -113,7 +116,7 @@ class Queue(Contender):
         self.client = self.enter_context(Client(self.url))
         environment = _settings(self.model, {"redis_url": self.url, **settings})
         for _ in range(workers):
-            self.launch([sys.executable, "-m", "lmworker", "worker"], environment)
+            self.launch([sys.executable, "-m", self.worker_module, "worker"], environment)
         self.await_ready(lambda: Path(self._log.name).read_text().count(" is ready ") == workers)
 
     def run(self, prompts, sampling, jobs):
@@ -136,8 +139,12 @@ class Queue(Contender):
 class Vllm(Contender):
     """vLLM's server. The client is a bare socket, so that it takes little from the server."""
 
+    def program(self, home):
+        """The command, and the variables that it needs."""
+        return peers.vllm_command(peers.vllm(home))
+
     def start(self, home, dtype, lookup=False):
-        program, environment = peers.vllm_command(peers.vllm(home))
+        program, environment = self.program(home)
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.address = free.getsockname()
         command = [

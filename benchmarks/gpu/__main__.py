@@ -1,18 +1,17 @@
-"""`python -m benchmarks.gpu`"""
+"""`python -m benchmarks.gpu TARGET`, which `make gpu-TARGET` runs."""
 
 import argparse
-import multiprocessing
-import statistics
+import signal
 import sys
+from contextlib import suppress
+from pathlib import Path
 
-from benchmarks.gpu import contenders
-from benchmarks.gpu.models import PROMPT_TOKENS, SHAPES
-from benchmarks.report import spread, table
+from benchmarks.gpu.run import Run
+from benchmarks.gpu.targets import TARGETS, environment
 
-_TARGETS = {("limit", 1): 0.7, ("generate_batch", 64): 1.5}
-"""On an H100, as lmworker's ratio to each."""
-_SECONDS_EACH = 140
-_FAST_PATHS = {"triton_attention", "fused_layers", "cuda_graphs", "fast_sampling"}
+# The job counts that have a target come first, so that a contender that runs late has them.
+_ON_A_GPU = {"shape": "llama-8b", "jobs": [64, 1, 16, 256], "tokens": 256, "rounds": 2}
+_IN_A_REHEARSAL = {"shape": "tiny", "jobs": [2, 1], "tokens": 4, "rounds": 1}
 
 
 def positive(text):
@@ -21,59 +20,38 @@ def positive(text):
     return int(text)
 
 
-def run(contender, options, figures):
-    """A contender that fails or runs late keeps the figures that it has sent."""
-    context = multiprocessing.get_context("spawn")
-    queue = context.SimpleQueue()
-    process = context.Process(target=contender, args=[options, queue.put])
-    process.start()
-    process.join(_SECONDS_EACH)
-    if process.exitcode != 0:
-        print(f"{contender.__name__} did not finish.", file=sys.stderr)
-        process.kill()
-    while not queue.empty():
-        name, value = queue.get()
-        figures.setdefault(name, []).append(value)
-    return process.exitcode == 0
+def absolute(text):
+    return Path(text).expanduser().absolute()
 
 
-def row(jobs, figures):
-    peers = [figures.get((name, jobs)) for name in ("generate_batch", "generate_batch with graphs")]
-    best_peer = max(filter(None, peers), key=statistics.median, default=None)
-    ours, others = figures.get(("lmworker", jobs)), [best_peer, figures.get(("limit", jobs))]
-    cells = [jobs, *(spread(values) if values else "none" for values in (ours, *others))]
-    for name, values in zip(("generate_batch", "limit"), others, strict=True):
-        target = f" (target {_TARGETS[name, jobs]})" if (name, jobs) in _TARGETS else ""
-        ratio = ours and values and statistics.median(ours) / statistics.median(values)
-        cells.append(f"{ratio:.2f}{target}" if ratio else "none")
-    return cells
+def parse():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu")
+    add = parser.add_argument
+    add("target", choices=TARGETS)
+    add("--seconds", type=positive, default=540, help="the time budget")
+    add("--reports", type=absolute, default="build/gpu-reports", help="the report's folder")
+    add("--models", type=absolute, default="build/gpu-models", help="where weights are kept")
+    add("--rehearse", action="store_true", help="on the CPU, under Triton's interpreter")
+    add("--shape", choices=["llama-8b", "tiny"])
+    add("-k", dest="selection", default="", help="the tests to run, as in pytest")
+    add("--jobs", nargs="+", type=positive, help="jobs at once, in the order to measure them")
+    add("--tokens", type=positive, help="in each answer of the benchmark")
+    add("--rounds", type=positive, help="after the one that warms up")
+    is_rehearsal = parser.parse_args().rehearse
+    parser.set_defaults(**(_IN_A_REHEARSAL if is_rehearsal else _ON_A_GPU))
+    return parser.parse_args()
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu")
-    parser.add_argument("--shape", choices=SHAPES, default="llama-8b")
-    parser.add_argument("--jobs", nargs="+", type=positive, default=[1, 16, 64, 256])
-    parser.add_argument("--tokens", type=positive, default=256, help="in each answer")
-    parser.add_argument("--rounds", type=positive, default=2)
-    options, figures = parser.parse_args(), {}
-    if options.shape != "tiny" and contenders.DEVICE.type != "cuda":
-        parser.error("torch sees no GPU; --shape tiny checks the benchmark itself on the CPU")
-    ended = [
-        run(each, options, figures) for each in (contenders.lmworker, contenders.generate_batch)
-    ]
-    features = figures.get("features", [()])[0]
-    if contenders.DEVICE.type == "cuda":
-        run(contenders.generate_batch_with_graphs, options, figures)
-        ended.append(_FAST_PATHS.issubset(features))
-    print(f"Output tokens/s of {options.shape} in bfloat16, with random weights:", end=" ")
-    print(f"{PROMPT_TOKENS} tokens in and {options.tokens} out, greedy.")
-    print("Device:", *figures.get("device", ()))
-    print("lmworker has on:", ", ".join(features))
-    print("generate_batch's attention:", *set(figures.get("attention", ())), end="\n\n")
-    head = ["jobs", "lmworker", "generate_batch", "bandwidth limit"]
-    head += ["to generate_batch", "to the limit"]
-    print(table(head, [row(jobs, figures) for jobs in options.jobs]))
-    return 0 if all(ended) else 1
+    options = parse()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    report = options.reports / f"{options.target}.md"
+    run = Run(f"gpu-{options.target}", report, options.seconds, environment(options))
+    with suppress(KeyboardInterrupt), run:
+        TARGETS[options.target](run, options)
+    print(f"{run.summary()}\n\nThe report is {report}")
+    return 0 if run.has_passed else 1
 
 
 if __name__ == "__main__":

@@ -1,109 +1,161 @@
-"""Each contender has a process to itself, and sends its figures through a queue."""
+"""Measures one contender, and adds each figure to a file as soon as it has it."""
 
-import threading
-import time
+import argparse
+import functools
+import os
+import shutil
+import statistics
+import sys
+import traceback
+from pathlib import Path
+from typing import NamedTuple
 
-import torch
 import transformers
 
-from benchmarks.gpu.models import DEVICE, PROMPT_TOKENS, bytes_read, prompts, random_model
-from lmworker.plan import Plan, Sampling
-from lmworker.runtime.engines.choice import build_engine
-from lmworker.runtime.generation import Generation
-from lmworker.runtime.renderers.none import NoRenderer
-from lmworker.settings import Settings
-
-_WRITE_SECONDS = 0.03
+from benchmarks.contenders import Queue, Vllm
+from benchmarks.gpu import figures
+from benchmarks.gpu.bandwidth import bandwidth, bytes_read
+from benchmarks.gpu.figures import Figure
+from benchmarks.gpu.models import DEVICE, FAST_PATHS, SHAPES, prompts, random_model
+from benchmarks.gpu.run import LOGS_VARIABLE
 
 
-def lmworker(options, send):
-    model, ended = random_model(options.shape), threading.Event()
-    sizes = {"max_jobs": max(options.jobs), "max_context": PROMPT_TOKENS + options.tokens}
-    # Random weights repeat themselves, which would flatter speculation.
-    settings = Settings(**sizes, speculation=False, prefix_cache=False)
-    engine = build_engine(model, None, prompts(model, 1, "probe")[0], settings)
-    send(("features", [name for name, is_on in engine.features.items() if is_on]))
-    _limits(model, options, send)
-    running = []
+class Round(NamedTuple):
+    answers: list[list[int]]
+    seconds: float
+    note: str
+    first_token_ms: float | None = None
 
-    def on_step():
-        if all(generation.over for generation in running):
-            ended.set()
 
-    def turn(inputs):
-        plan = {"model": options.shape, "sampling": Sampling(temperature=0)}
-        plans = [Plan(**plan, prompt_ids=ids, max_tokens=options.tokens) for ids in inputs]
-        running[:] = [Generation(each, NoRenderer()) for each in plans]
-        ended.clear()
-        began = time.perf_counter()
-        for generation in running:
-            engine.submit(generation)
-        while not ended.wait(_WRITE_SECONDS) and thread.is_alive():
-            for generation in running:  # as a worker's writer does
-                generation.take()
-        return [generation.token_ids for generation in running], time.perf_counter() - began
+class InstalledVllm(Vllm):
+    """The `vllm` on PATH, with its own packages in place of the carried ones."""
 
-    thread = threading.Thread(target=engine.run, args=[on_step], daemon=True)
-    thread.start()
+    def program(self, home):
+        environment = {"PYTHONPATH": "", "VLLM_NO_USAGE_STATS": "1"}
+        environment |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+        return shutil.which("vllm"), environment
+
+
+def limit(options):
+    bytes_a_second, note = bandwidth()
     for jobs in options.jobs:
-        _rounds("lmworker", turn, model, jobs, options, send)
-    engine.stop()
-    thread.join()
+        steps_a_second = bytes_a_second / bytes_read(options.shape, jobs, options.tokens)
+        figures.add(options.figures, Figure(figures.LIMIT, jobs, jobs * steps_a_second, note))
+    return True
 
 
-def generate_batch_with_graphs(options, send):
-    """Without flash attention it records no graphs, unless it is told to."""
-    generate_batch(options, send, "generate_batch with graphs", use_cuda_graph=True)
+def lmworker(options):
+    """Speculation and the prefix cache are off, as random weights repeat themselves."""
+    with Queue(options.model, _log("worker")) as queue:
+        queue.worker_module = options.worker_module
+        queue.start(None, device=DEVICE, max_jobs=max(options.jobs))
+        features = queue.client.capabilities().features
+        off = [name for name in FAST_PATHS if not features[name]]
+        paths = f"WITHOUT {', '.join(off)}" if off else f"with {', '.join(FAST_PATHS)}"
+        note = f"through Redis and Celery, {paths}; ready in {queue.startup_seconds:.0f} s"
+        print(note)
+        is_complete = _measure(functools.partial(_served_round, queue, note, options), options)
+    return is_complete and not off
 
 
-def generate_batch(options, send, name="generate_batch", **choices):
+def vllm(options):
+    with InstalledVllm(options.model, _log("vllm server")) as server:
+        server.start(None, "bfloat16")
+        note = f"through its HTTP server; ready in {server.startup_seconds:.0f} s"
+        return _measure(functools.partial(_served_round, server, note, options), options)
+
+
+def generate_batch(options, **choices):
     model = random_model(options.shape)
     config = transformers.GenerationConfig(
         max_new_tokens=options.tokens, do_sample=False, eos_token_id=-1, pad_token_id=0
     )
-    # On a CPU it would size its cache from all of main memory.
-    sizes = {} if DEVICE.type == "cuda" else {"num_blocks": 64, "max_batch_tokens": 512}
+    if DEVICE.type == "cpu":  # it would size its cache from all of main memory
+        choices |= {"num_blocks": 64, "max_batch_tokens": 512}
 
-    def turn(inputs):
-        batching = transformers.ContinuousBatchingConfig(**sizes, **choices)
+    def run_round(inputs):
+        batching = transformers.ContinuousBatchingConfig(**choices)
         outputs = model.generate_batch(inputs, config, batching, persistent_manager=True).values()
         # From the first request's start, which leaves out what it sets up for each call.
-        began, ended = zip(*(output.lifespan for output in outputs), strict=True)
-        return [output.generated_tokens for output in outputs], max(ended) - min(began)
+        began = min(output.lifespan[0] for output in outputs)
+        ended = max(output.lifespan[1] for output in outputs)
+        note = f"called in-process, not streamed, with {model.config._attn_implementation}"
+        return Round([output.generated_tokens for output in outputs], ended - began, note)
 
+    # Its manager is sized for the number of jobs that it first sees.
+    return _measure(run_round, options, reset=model.destroy_cached_continuous_batching_manager)
+
+
+def _served_round(contender, note, options, inputs):
+    """From the first request's sending to the last token's arrival at its reader."""
+    traces = contender.run(inputs, {"temperature": 0, "max_tokens": options.tokens}, len(inputs))
+    answers = [[token for _, ids in deliveries for token in ids] for _, deliveries in traces]
+    began = min(sent for sent, _ in traces)
+    ended = max(deliveries[-1][0] for _, deliveries in traces)
+    wait = statistics.median(deliveries[0][0] - sent for sent, deliveries in traces)
+    return Round(answers, ended - began, note, 1000 * wait)
+
+
+def _measure(run_round, options, reset=None):
+    """False if any number of jobs failed. The others are measured all the same."""
+    is_complete = True
     for jobs in options.jobs:
-        _rounds(name, turn, model, jobs, options, send)
-        send(("attention", model.config._attn_implementation))
-        model.destroy_cached_continuous_batching_manager()  # it was sized for these jobs
+        try:
+            _measure_jobs(run_round, jobs, options)
+        except Exception:
+            traceback.print_exc()
+            is_complete = False
+        if reset:
+            reset()
+    return is_complete
 
 
-def _rounds(name, turn, model, jobs, options, send):
-    """The first round is for warming up."""
-    for round_ in range(1 + options.rounds):
-        answers, seconds = turn(prompts(model, jobs, round_))
-        if list(map(len, answers)) != [options.tokens] * jobs:
-            raise RuntimeError(f"{name} did not give {options.tokens} tokens for each job")
-        if round_:
-            send(((name, jobs), jobs * options.tokens / seconds))
+def _measure_jobs(run_round, jobs, options):
+    for number in range(1 + options.rounds):
+        result = run_round(prompts(options.shape, jobs, number))
+        if list(map(len, result.answers)) != [options.tokens] * jobs:
+            raise RuntimeError(f"not each of {jobs} jobs got {options.tokens} tokens")
+        if number == 0:
+            print(f"{options.contender}, {jobs} jobs: warmed up in {result.seconds:.1f} s")
+            continue
+        figure = Figure(
+            contender=options.contender,
+            jobs=jobs,
+            tokens_per_s=jobs * options.tokens / result.seconds,
+            note=result.note,
+            first_token_ms=result.first_token_ms,
+            first_tokens={f"{jobs} {number} {at}": ids[0] for at, ids in enumerate(result.answers)},
+        )
+        figures.add(options.figures, figure)
 
 
-def _limits(model, options, send):
-    source = torch.ones(2**30 if DEVICE.type == "cuda" else 2**24, dtype=torch.uint8, device=DEVICE)
-    target = torch.empty_like(source)
+def _log(name):
+    return Path(os.environ[LOGS_VARIABLE], f"{name}.log")
 
-    def bytes_a_second(copies=10):
-        began = time.perf_counter()
-        for _ in range(copies):
-            target.copy_(source)
-        target[0].item()
-        return 2 * copies * source.nbytes / (time.perf_counter() - began)
 
-    bandwidth = max(bytes_a_second() for _ in range(3))
-    name = f"the CPU, as there is no GPU; a copy moves {bandwidth / 1e9:,.0f} GB/s"
-    if DEVICE.type == "cuda":
-        gpu, copied = torch.cuda.get_device_properties(DEVICE), bandwidth
-        bandwidth = 2 * gpu.memory_clock_rate * 1000 * gpu.memory_bus_width / 8
-        name = f"{gpu.name}, rated at {bandwidth / 1e9:,.0f} GB/s; a copy moves {copied / 1e9:,.0f}"
-    send(("device", name))
-    for jobs in options.jobs:
-        send((("limit", jobs), jobs * bandwidth / bytes_read(model, jobs, options.tokens)))
+_CONTENDERS = {
+    figures.LIMIT: limit,
+    figures.LMWORKER: lmworker,
+    figures.VLLM: vllm,
+    figures.GENERATE_BATCH[0]: generate_batch,
+    # Without flash attention it records no graphs, unless it is told to.
+    figures.GENERATE_BATCH[1]: functools.partial(generate_batch, use_cuda_graph=True),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.contenders")
+    parser.add_argument("contender", choices=_CONTENDERS)
+    parser.add_argument("--figures", type=Path, required=True)
+    parser.add_argument("--shape", choices=SHAPES, required=True)
+    parser.add_argument("--model", required=True, help="the folder with that shape's weights")
+    parser.add_argument("--jobs", nargs="+", type=int, required=True)
+    parser.add_argument("--tokens", type=int, required=True)
+    parser.add_argument("--rounds", type=int, required=True)
+    parser.add_argument("--worker-module", default="lmworker")
+    options = parser.parse_args()
+    return 0 if _CONTENDERS[options.contender](options) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

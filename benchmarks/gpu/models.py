@@ -5,7 +5,10 @@ import random
 import torch
 import transformers
 
-PROMPT_TOKENS = 128
+from benchmarks.gpu.figures import PROMPT_TOKENS
+
+FAST_PATHS = ("triton_attention", "fused_layers", "cuda_graphs", "fast_sampling")
+"""The features that make up the tuned path."""
 _LLAMA_3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500_000.0,
@@ -32,9 +35,9 @@ SHAPES["tiny"] = SHAPES["llama-8b"] | {
     "vocab_size": 512,
     "hidden_size": 128,
     "intermediate_size": 256,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
 }
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
@@ -53,15 +56,8 @@ def random_model(shape):
     return model
 
 
-def prompts(model, jobs, round_):
-    """New ones for each turn, so that no cache helps."""
+def prompts(shape, jobs, round_):
+    """New ones for each round, so that no cache helps."""
     rng = random.Random(f"{jobs} {round_}")
-    return [rng.choices(range(model.config.vocab_size), k=PROMPT_TOKENS) for _ in range(jobs)]
-
-
-def bytes_read(model, jobs, tokens):
-    """What an average decoding step must read: the weights, and every job's keys and values."""
-    config, embedding = model.config, model.get_input_embeddings().weight
-    weights = sum(weight.nbytes for weight in model.parameters()) - embedding.nbytes
-    per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    return weights + jobs * (PROMPT_TOKENS + tokens / 2) * per_token * embedding.element_size()
+    ids = range(SHAPES[shape]["vocab_size"])
+    return [rng.choices(ids, k=PROMPT_TOKENS) for _ in range(jobs)]

@@ -27,11 +27,3 @@ def test_every_kernel_compiles_at_load_and_never_again(capability):
     assert all(kernel["tensor_cores"] for kernel in of_llama if kernel["kernel"] == "_attend")
     assert {kernel["stage"] for kernel in kernels} == {"load"}
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY_OF_SMALLER_GPUS
-
-
-@pytest.mark.without_gpu
-def test_the_benchmark_runs_on_a_tiny_model():
-    report = output_of("benchmarks.gpu", "--shape", "tiny", "--jobs", "1", "3", "--tokens", "8")
-    rows = [line.split(" | ") for line in report.splitlines() if line[:4] in ("| 1 ", "| 3 ")]
-    assert len(rows) == 2
-    assert all(float(cell.split()[0].replace(",", "")) > 0 for row in rows for cell in row[1:4])
