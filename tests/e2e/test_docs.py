@@ -9,7 +9,7 @@ from tests.support.models import SMOL
 from tests.support.pictures import SMOLVLM
 from tests.support.servers import RedisServer
 
-REAL = {"command": [*LMWORKER, "worker"], "device": "cpu", "model": SMOL}
+REAL = {"command": [*LMWORKER, "worker"], "device": "cpu", "dtype": "float32", "model": SMOL}
 
 
 def examples(page):

@@ -153,11 +153,13 @@ def test_weights_past_one_gpu_are_spread_by_vllm_or_refused(tmp_path, monkeypatc
     assert "weights take 131.4 GiB, and a worker's GPUs have 79.6 GiB" in said
     assert "--gpus-per-worker 2, and install vLLM" in said
     assert doctors(**given)[said] == "fail"
+    with monkeypatch.context() as pinned:
+        pinned.setenv("CUDA_VISIBLE_DEVICES", "3")
+        assert refusal(**given) == said
 
     install_vllm()
     assert "GPUs 0,1: serve" in refusal(**given)
     assert doctors(**given) == {}
-    assert spread.gpus_per_worker(UpSettings.load(given), in_a_child=True) == 2
     said = refusal(**given, gpus_per_worker=1)
     assert said.endswith("set --gpus-per-worker 2.")
     assert doctors(**given, gpus_per_worker=1) == {said: "fail"}

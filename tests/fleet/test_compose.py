@@ -20,7 +20,7 @@ from tests.support.servers import need
 from tests.support.waiting import free_port, until
 
 FILLED = {"REDIS_PASSWORD": "a1b2", "FLOWER_LOGIN": "op:pass", "LMWORKER_API_KEYS": "key"}
-FILLED["LMWORKER_MODEL"] = SMOL
+FILLED |= {"LMWORKER_MODEL": SMOL, "LMWORKER_DTYPE": "float32"}  # auto depends on the processor
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 
 

@@ -15,8 +15,9 @@ from lmworker import ConfigError, gpu_claims
 from lmworker.fleet import places, supervisor
 from lmworker.settings import UpSettings
 from tests.support.checker import sound
+from tests.support.checkpoints import LLAMA_70B, without_weights
 from tests.support.fleet import SCRIPTED, await_tokens
-from tests.support.gpus import pretend_gpus, uuid
+from tests.support.gpus import install_program, pretend_gpus, uuid
 from tests.support.scripted import tokens_for
 from tests.support.servers import need
 from tests.support.waiting import free_port, has_ended, is_listening, until
@@ -35,6 +36,15 @@ def in_state(fleet, state, count):
 
 def process_of(up, name):
     return psutil.Process(int(re.findall(rf"Started {name}\S* as process (\d+)", up.log)[-1]))
+
+
+def test_vllms_workers_get_as_many_gpus_as_the_weights_need(fleet, tmp_path, monkeypatch):
+    pretend_gpus(tmp_path, monkeypatch, 4)
+    install_program(tmp_path, monkeypatch, "vllm", "")
+    up = fleet.start(**UP, model=without_weights(tmp_path / "model", **LLAMA_70B))
+    found = {each.gpus for each in in_state(fleet, "ready", 2)}
+    assert found == {(uuid(0), uuid(1)), (uuid(2), uuid(3))}
+    assert not re.search("libtorch|libcuda", Path(f"/proc/{up.process.pid}/maps").read_text())
 
 
 def test_each_visible_gpu_gets_a_pinned_worker_that_is_restarted_and_drained(

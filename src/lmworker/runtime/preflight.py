@@ -48,7 +48,8 @@ def why_a_cpu_needs_vllm(settings: Settings) -> str | None:
 def room_advice(settings: Settings, engine: str, weights: int) -> str:
     """What to do about weights that do not fit a worker's GPUs."""
     steps = []
-    count = spread.fewest_gpus(weights, gpus.visible(), None)
+    # Under `up` or with claims, a worker sees only its own GPUs, so this counts the host's.
+    count = spread.fewest_gpus(weights, gpus.listed(), None)
     if count and count > _gpu_count(settings):
         steps.append(f"set --gpus-per-worker {count}")
     else:
