@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.engines.conftest import VLLM_HOME, real_vllm
 from tests.support.checkpoints import COMPRESSED_TENSORS, edit_config
-from tests.support.models import save_tiny, stock
+from tests.support.models import save_tiny, stock, tiny_tokenizer
 from tests.support.pictures import SMOLVLM, asking, drawn
 from tests.support.waiting import until
 
@@ -40,7 +40,9 @@ def test_vllm_aborts_a_prefill_and_takes_pictures():
 
 def test_auto_gives_vllm_a_quantized_model_and_its_context_is_fitted(tmp_path, caplog):
     folder, context = tmp_path / "model", 2**20
-    save_tiny("llama", folder, head_dim=64, initializer_range=0.06, max_position_embeddings=context)
+    # vLLM ends if logprobs name a token that the tokenizer lacks.
+    shape = {"vocab_size": len(tiny_tokenizer()), "head_dim": 64, "initializer_range": 0.06}
+    save_tiny("llama", folder, **shape, max_position_embeddings=context)
     expected = stock(str(folder))(torch.tensor([[1, 50]])).logits[0, -1].detach().log_softmax(0)
     weights = load_file(folder / "model.safetensors")
     for name in [name for name in weights if name.endswith("proj.weight")]:
