@@ -1,13 +1,18 @@
 """From tokens to published text: whole characters, no stop string, and the same after a replay."""
 
+import functools
+import itertools
+
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lmworker import ModelChanged
 from lmworker.answer import Answer
 from lmworker.plan import Plan, Sampling
+from lmworker.runtime.decoder import Decoder
 from lmworker.runtime.generation import Generation
+from tests.support.models import tiny_tokenizer
 from tests.support.scripted import END, ByteRenderer
 
 TEXT = st.text("ab é🙂\ufffd", max_size=20)
@@ -51,6 +56,28 @@ def test_a_replay_at_any_token_goes_on_as_if_nothing_had_happened(text, stops, c
     rest = "".join(pieces(second, ids[len(first.token_ids) :]))
     assert published + rest == "".join(pieces(whole, ids))
     assert second.token_ids == whole.token_ids
+
+
+@functools.cache
+def sentencepiece():
+    return tiny_tokenizer().backend_tokenizer
+
+
+# Letters, spaces, bytes that make a character, and bytes that make none.
+PIECES = st.lists(
+    st.sampled_from([[260], [259], [289], [286], [198, 172], [243, 162, 156, 133], [131], [198]])
+)
+
+
+@given(PIECES, st.lists(st.integers(1, 9), min_size=1))
+@settings(max_examples=400)
+def test_the_text_is_the_same_however_the_tokens_are_grouped(pieces, sizes):
+    ids, sizes = [token for piece in pieces for token in piece], itertools.cycle(sizes)
+    one_by_one, grouped = (Decoder(sentencepiece().decode, [260]) for _ in range(2))
+    while group := ids[: next(sizes)]:
+        assert grouped.add_all(group) == "".join(map(one_by_one.add, group))
+        del ids[: len(group)]
+    assert grouped.flush() == one_by_one.flush()
 
 
 def test_a_character_is_held_until_its_last_byte():

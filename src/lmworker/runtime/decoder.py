@@ -32,6 +32,17 @@ class Decoder:
             return ""
         return self._give(text)
 
+    def add_all(self, tokens: Sequence[int]) -> str:
+        """The same as `add` for each, in two calls of the tokenizer where no character is split."""
+        if len(tokens) > 1:
+            last = self._decode(tokens[-1:])
+            text = self._decode([*self._window, *tokens])
+            if last and _BROKEN not in last + text and text.startswith(self._given):
+                new = text[len(self._given) :]
+                self._window, self._settled, self._given = [tokens[-1]], 1, last
+                return new
+        return "".join(map(self.add, tokens))
+
     def flush(self) -> str:
         """What is still held."""
         return self._give(self._decode(self._window)) if self._window[self._settled :] else ""

@@ -1,7 +1,7 @@
 """One answer in the making: where the engine's tokens meet the journal's chunks."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -52,6 +52,11 @@ class Generation:
         self.over = False
         """The engine should drop it."""
         self.cause: FinishReason | Error | None = None
+        self.on_urgent: Callable[[], None] = lambda: None
+        """Called at its first token and at its end, which readers should get at once."""
+        # A plan's fields are slow to read, and these are needed for every token.
+        self._end_ids, self._max_tokens = plan.end_ids, plan.max_tokens
+        self._has_stops = bool(plan.stop)
         self._transcript = Transcript(plan, renderer)
         self._odds: list[Odds] = []
         self._read = self._taken = 0
@@ -79,9 +84,10 @@ class Generation:
         with self._lock:
             if self.over:
                 return
+            if not isinstance(token, int):
+                self.end(token)
+                return
             try:
-                if isinstance(token, Error):
-                    raise token
                 is_complete = self.matcher is not None and self.matcher.add(token)
             except Error as error:
                 self.end(error)
@@ -89,18 +95,22 @@ class Generation:
             self.token_ids.append(token)
             if odds:
                 self._odds.append(odds)
-            if self.plan.stop:
+            if self._has_stops:
                 self._catch_up()
-            if is_complete or token in self.plan.end_ids or self._transcript.is_stopped:
+                is_complete |= self._transcript.is_stopped
+            if is_complete or token in self._end_ids:
                 self.end("stop")
-            elif len(self.token_ids) >= self.plan.max_tokens:
+            elif len(self.token_ids) >= self._max_tokens:
                 self.end("length")
+            elif len(self.token_ids) == 1:
+                self.on_urgent()
 
     def end(self, cause: FinishReason | Error) -> None:
         """Finish with the text that is held back. The first cause stands."""
         with self._lock:
             if self.cause is None:
                 self.over, self.cause = True, cause
+                self.on_urgent()
 
     def halt(self) -> None:
         """Stop without finishing. Held text stays held, for the next worker to rebuild."""
@@ -119,9 +129,9 @@ class Generation:
 
     def _catch_up(self) -> None:
         try:
-            for token in self.token_ids[self._read :]:
-                self._transcript.add(token)
-                self._read += 1
+            if self._read < len(self.token_ids):
+                self._transcript.add(self.token_ids[self._read :])
+                self._read = len(self.token_ids)
             if isinstance(self.cause, str) and not self._flushed:
                 self._flushed = True
                 self._transcript.end()

@@ -27,14 +27,20 @@ class Transcript:
         """Whether a stop string has come."""
         return self._stops.matched
 
-    def add(self, token: int) -> None:
-        """Read the next token."""
-        if token in self._ends:
-            return
-        if self._reader and token in self._reader.signs:
-            self._read(self._decoder.flush() + self._reader.signs[token])
-        elif token not in self._hidden:
-            self._read(self._decoder.add(token))
+    def add(self, tokens: list[int]) -> None:
+        """Read the next tokens. Where a stop string could come, give them one by one."""
+        signs = self._reader.signs if self._reader else {}
+        shown: list[int] = []
+        for token in tokens:
+            if token in self._ends:
+                continue
+            if token in signs:
+                self._read(self._decoder.add_all(shown) + self._decoder.flush() + signs[token])
+                shown = []
+            elif token not in self._hidden:
+                shown.append(token)
+        if shown:
+            self._read(self._decoder.add_all(shown))
 
     def end(self) -> None:
         """Give up what is held."""

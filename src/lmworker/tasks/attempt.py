@@ -63,11 +63,13 @@ class Attempt:
 
     @property
     def urgent(self) -> bool:
-        """Whether its first token or its end is waiting to be written."""
+        """Whether its start, its first token or its end is waiting to be written."""
         generation = self._generation
         if generation is None:
-            return False
-        return generation.over or (bool(generation.token_ids) and not self.answer.token_ids)
+            return self._prepared
+        if generation.over or self._events:
+            return True
+        return not self.answer.token_ids and bool(generation.token_ids)
 
     def begin(self, generation: Generation, opening: Opening) -> bool:
         """Announce the start or the takeover, unless the attempt is stopping already."""

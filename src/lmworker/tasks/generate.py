@@ -138,6 +138,7 @@ class GenerateTask:
             time_limit = min((limit for limit in limits if limit), default=None)
         generation = runtime.generation(plan, pictures)
         generation.replay(attempt.answer)
+        generation.on_urgent = self.writer.hurry
         opening = Opening(self.claims.worker, runtime.model.fingerprint, time_limit)
         if attempt.begin(generation, opening) and not generation.over:
             runtime.engine.submit(generation)

@@ -1,6 +1,7 @@
-"""The one thread that writes for all of a worker's jobs, in one round trip a step."""
+"""The one thread that writes for all of a worker's jobs, in one round trip at a time."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -20,13 +21,20 @@ _MOST_INTERVALS = 4
 
 
 class Writer:
-    """Tokens that come close together share a chunk, and the more so the more jobs there are."""
+    """Tokens that come close together share a chunk, and the more so the more jobs there are.
+
+    Jobs take turns, a share of them in each round trip, so that this thread never keeps the GIL
+    from the engine for long. A job's start, first token and end do not wait for its turn.
+    """
 
     def __init__(self, link: Link, claims: Claims, chunk_interval: float) -> None:
         self._link, self._claims, self._interval = link, claims, chunk_interval
         self.attempts: tuple[Attempt, ...] = ()
         self.leaving = False
-        self._due = 0.0
+        self._last_round = 0.0
+        self._is_urgent = False
+        self._written_at: dict[Attempt, float] = {}
+        """The attempts in the order of their turns."""
         self._lock = threading.Lock()
         self._woken = threading.Event()
 
@@ -45,8 +53,13 @@ class Writer:
 
     def on_step(self) -> None:
         """Called by the engine, so it does as little as it can."""
-        if time.monotonic() >= self._due or any(attempt.urgent for attempt in self.attempts):
+        if self._is_urgent or time.monotonic() >= self._last_round + self._interval:
+            self._is_urgent = False
             self._woken.set()
+
+    def hurry(self) -> None:
+        """Write once the engine's step has ended."""
+        self._is_urgent = True
 
     def wake(self) -> None:
         """Write now."""
@@ -70,7 +83,8 @@ class Writer:
     def run(self, ended: threading.Event) -> None:
         """Write until `ended`."""
         while not ended.is_set():
-            self._woken.wait(_POLL_SECONDS)
+            oldest = next(iter(self._written_at.values()), time.monotonic())
+            self._woken.wait(oldest + _POLL_SECONDS - time.monotonic())
             self._woken.clear()
             try:
                 self.flush()
@@ -80,15 +94,42 @@ class Writer:
 
     def flush(self) -> None:
         """One round trip."""
-        attempts = [attempt for attempt in self.attempts if attempt.fate is None]
+        now = time.monotonic()
+        attempts, is_round = self._choose(now)
         if not attempts:
             return
         writes = [attempt.next_write() for attempt in attempts]
-        if chunks := sum(len(write.events) for write in writes):
-            intervals = min(_MOST_INTERVALS, 1 + (chunks - 1) / _JOBS_PER_INTERVAL)
-            self._due = time.monotonic() + intervals * self._interval
+        if is_round and any(write.events for write in writes):
+            self._last_round = now
         replies = self._link.run(self._claims.write(writes))
         for attempt, write, (verdict, seq) in zip(attempts, writes, replies, strict=True):
             attempt.wrote(write, verdict, seq)
-            if verdict in ("cancel", "damaged") and attempt.urgent:
+            if verdict in ("cancel", "damaged") and attempt.urgent and not write.ending:
                 self.wake()
+
+    def _choose(self, now: float) -> tuple[list[Attempt], bool]:
+        """Whom to write for, and whether that is a round of turns. They go to the back."""
+        for attempt in self.attempts:
+            self._written_at.setdefault(attempt, now)
+        live = {attempt for attempt in self.attempts if attempt.fate is None}
+        share = self._share(len(live), now)
+        overdue = now - _POLL_SECONDS + self._interval
+        chosen: list[Attempt] = []
+        waiting = {}
+        for attempt, written_at in self._written_at.items():
+            if attempt not in live:
+                continue
+            if len(chosen) < share or written_at <= overdue or attempt.urgent:
+                chosen.append(attempt)
+            else:
+                waiting[attempt] = written_at
+        self._written_at = waiting | dict.fromkeys(chosen, now)
+        return chosen, share > 0
+
+    def _share(self, jobs: int, now: float) -> int:
+        """How many jobs have their turn."""
+        elapsed = now - self._last_round
+        period = self._interval * min(_MOST_INTERVALS, 1 + (jobs - 1) / _JOBS_PER_INTERVAL)
+        if elapsed < self._interval:
+            return 0
+        return jobs if elapsed >= period else math.ceil(jobs * elapsed / period)

@@ -1,0 +1,71 @@
+"""Which jobs each of the writer's round trips takes, on a clock of the test's own."""
+
+import itertools
+from types import SimpleNamespace
+
+import pytest
+
+from lmworker.tasks import writer
+
+
+class Streaming:
+    """An attempt that always has a chunk."""
+
+    fate, urgent = None, False
+
+    def __init__(self, clock):
+        self.clock, self.times = clock, []
+
+    def next_write(self):
+        self.times.append(self.clock.now)
+        return SimpleNamespace(events=["chunk"])
+
+    def wrote(self, *_):
+        pass
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now, trips=[])
+    monkeypatch.setattr(writer, "time", clock)
+    return clock
+
+
+def writing(clock, jobs):
+    def run(writes):
+        clock.trips.append(len(writes))
+        return [("ok", 0)] * len(writes)
+
+    made = writer.Writer(SimpleNamespace(run=run), SimpleNamespace(write=list), 0.03)
+    made.attempts = tuple(Streaming(clock) for _ in range(jobs))
+    made.flush()
+    return made
+
+
+@pytest.mark.parametrize(("jobs", "period", "most"), [(1, 0.03, 1), (64, 0.12, 17)])
+def test_jobs_take_turns_and_each_has_one_in_every_period(clock, jobs, period, most):
+    made = writing(clock, jobs)
+    for _ in range(2000):
+        clock.now += 0.001
+        made.flush()
+    assert max(clock.trips[1:]) == most
+    turns = [len(attempt.times) for attempt in made.attempts]
+    assert max(turns) - min(turns) <= 1
+    for attempt in made.attempts:
+        gaps = [late - early for early, late in itertools.pairwise(attempt.times)]
+        assert max(gaps) == pytest.approx(period, rel=0.05)
+
+
+def test_an_urgent_job_is_written_at_once_and_alone(clock):
+    made = writing(clock, 64)
+    clock.now += 0.001
+    made.attempts[40].urgent = True
+    made.flush()
+    assert (clock.trips, made.attempts[40].times[-1]) == ([64, 1], clock.now)
+
+
+def test_after_a_long_step_every_job_is_written(clock):
+    made = writing(clock, 64)
+    clock.now += 0.2
+    made.flush()
+    assert clock.trips == [64, 64]
