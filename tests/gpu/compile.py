@@ -4,6 +4,7 @@ The engine's own code makes the launches, for a model on torch's meta device. It
 no values, so a step that waited for one would raise.
 """
 
+import itertools
 import json
 import sys
 
@@ -21,7 +22,7 @@ from lmworker.runtime.engines.batched.stock import StockRunner
 from lmworker.runtime.engines.gpu import sampler
 from lmworker.runtime.engines.gpu.forward import FusedForward
 from lmworker.runtime.engines.gpu.runner import TritonRunner
-from lmworker.runtime.engines.penalties import Row
+from lmworker.runtime.engines.row import Row
 
 MODELS = {
     "llama-8b": (torch.bfloat16, {}),
@@ -46,8 +47,8 @@ def run(runner, places):
         span.sequence.pages = [0] * pages_for(span.end)
     logits, history, allowed = runner.run(spans), np.arange(9), np.ones(2**14, np.uint8)
     heavy = Sampling(top_k=9, top_p=0.5, repetition_penalty=2, presence_penalty=1)
-    for row in (Row(Sampling(), history, 1), Row(heavy, history, 1, allowed)):
-        sampler.start(logits, [row] * len(logits))
+    for how, mask in itertools.product((Sampling(), heavy), (None, allowed)):
+        sampler.start(logits, [Row(how, history, 1, mask)] * len(logits))
 
 
 def main(capability):

@@ -10,12 +10,13 @@ import torch
 from lmworker import ConfigError
 from lmworker.runtime.engines import sizing
 from lmworker.runtime.engines.batched.sequence import Sequence, Span
-from lmworker.runtime.engines.gpu import checks, forward, graphs, sampler, step
+from lmworker.runtime.engines.gpu import checks, forward, graphs, page_lists, sampler, step
 from lmworker.runtime.engines.gpu.kernels import attention
+from lmworker.runtime.engines.gpu.runner import TritonRunner
 from lmworker.runtime.engines.sampler import sample as plain_sample
 from tests.support.models import NATIVE, Served, stock, stock_greedy
 
-FAST = ("triton_attention", "fused_layers", "cuda_graphs", "fast_sampling")
+FAST = ("triton_attention", "fused_layers", "cuda_graphs", "fast_sampling", "overlap")
 IDS = random.Random(0).choices(range(3, 300), k=60)
 # The hf renderer needs a newer transformers than a GPU's machine may have.
 IDS_ONLY = {"renderer": "none"}
@@ -97,6 +98,7 @@ def test_a_seed_gives_the_cpus_answer_with_a_drafter_too(serve, tiny):
     with Served(tiny("llama"), native_kernels=False, speculation=False, **IDS_ONLY) as plain:
         expected = plain.answer(**request).token_ids
     with serve(drafter=tiny("llama"), speculation=True, cuda_graphs=False) as served:
+        served.engine.speculator.drafter.pays = lambda *_: True
         served.engine.speculator.drafter.choose = lambda rooms, *_: (
             [sequence for sequence, room in rooms.items() if room >= 3],
             3,
@@ -123,6 +125,58 @@ def test_padding_and_what_an_earlier_step_left_change_nothing(serve):
     assert written.tolist() == [3, 2, 6, 2, 0, 0, 1]  # the last page takes the padding
 
 
+def test_a_prompt_in_a_graph_is_read_by_the_prompts_kernel(serve, device, monkeypatch):
+    with serve(cuda_graphs=False) as served:
+        runner = served.engine.runner
+    runner.buckets = [48]
+    wide_blocks, attend = [], step.attend
+
+    def noting(*arguments):
+        if arguments[-1] is None:
+            wide_blocks.append(arguments[4])
+        attend(*arguments)
+
+    monkeypatch.setattr(step, "attend", noting)
+    runner.allocate(4)
+    prompt, stream = Sequence([]), Sequence([])
+    prompt.pages, stream.pages = [3, 0, 2], [1]
+    spans = [Span(prompt, 0, IDS[:40], 1), Span(stream, 0, IDS[:2], 1)]
+    replayed = runner.run(spans).clone()
+    assert wide_blocks[-1][:, 1].sum() == 40
+    torch.testing.assert_close(replayed, runner.run_unrecorded(spans), atol=1e-4, rtol=1e-4)
+
+
+def test_pages_are_sent_only_when_the_device_lacks_them(serve, tiny, monkeypatch):
+    sent, send = [], page_lists.PageLists._send
+    with serve(kv_cache_tokens=160) as served:
+        monkeypatch.setattr(
+            page_lists.PageLists, "_send", lambda *given: sent.append(given[1]) or send(*given)
+        )
+        expected = stock_greedy(tiny("llama"), IDS[:30], 6)
+        assert (served.answer(**job(IDS[:30])).token_ids, sent) == (expected, [])
+        assert served.answer(**job(IDS[:30])).token_ids == expected
+        assert list(map(len, sent)) == [1]  # its cached prefix
+        # Each list now moves as it grows, and the second move finds no room.
+        monkeypatch.setattr(page_lists, "_SPARE", 0)
+        monkeypatch.setattr(page_lists, "_ENTRIES", 5)
+        assert served.answer(**job(IDS[:30])).token_ids == expected
+        assert list(map(len, sent)) == [1, 1, 2]
+
+
+def test_guesses_that_are_made_a_step_ahead_change_no_answer(serve, tiny, monkeypatch):
+    # With one token forced, the answer copies itself. The penalty breaks that off now and then.
+    request = job([7] * 12, 24, logit_bias={7: 30, 8: 26}, frequency_penalty=0.5, logprobs=1)
+    with Served(tiny("llama"), native_kernels=False, speculation=False, **IDS_ONLY) as plain:
+        expected = plain.answer(**request)
+    with serve(speculation=True) as served:
+        served.engine.speculator.is_worth_waiting = lambda jobs: False
+        found = served.answer(**request)
+    assert found.token_ids == expected.token_ids
+    odds = ([each["logprob"] for each in answer.logprobs] for answer in (found, expected))
+    assert next(odds) == pytest.approx(next(odds), abs=1e-3)
+    assert 0 < served.engine.speculator.kept < served.engine.speculator.guessed
+
+
 def test_an_index_out_of_range_never_reaches_the_device(serve):
     with serve(cuda_graphs=False) as served:
         for ids, pages in [([300], [0]), ([-1], [0]), ([1], [6]), ([1] * 17, [0])]:
@@ -139,11 +193,12 @@ def _refuse(*_):
 @pytest.mark.parametrize(
     ("place", "name", "fault", "lost"),
     [
-        (step, "attend", _refuse, {"triton_attention", "fused_layers", "cuda_graphs"}),
+        (step, "attend", _refuse, set(FAST) - {"fast_sampling"}),
         (forward, "gate", lambda both: both.chunk(2, 1)[0], {"fused_layers"}),
         (graphs, "Recorder", _refuse, {"cuda_graphs"}),
         (graphs, "Recorder", "stale", {"cuda_graphs"}),
-        (sampler, "choose", lambda scores, *_: scores.argmax(1), {"fast_sampling"}),
+        (sampler, "choose", lambda scores, *_: scores.argmax(1), {"fast_sampling", "overlap"}),
+        (TritonRunner, "feed", lambda *_: None, {"overlap"}),
     ],
 )
 def test_a_path_that_fails_or_disagrees_is_turned_off(
@@ -184,12 +239,14 @@ def test_the_trial_is_as_large_as_any_step_and_its_failure_names_the_settings(se
 
 
 @on_a_gpu
-def test_a_step_waits_for_the_device_once(serve):
+def test_a_step_waits_for_nothing_but_the_event_behind_its_tokens(serve):
     with serve(speculation=False) as served, warnings.catch_warnings(record=True) as waits:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            served.answer(**job(IDS[:9], temperature=1, top_k=9, top_p=0.5, presence_penalty=1))
+            sampled = {"temperature": 1, "top_k": 9, "top_p": 0.5, "presence_penalty": 1}
+            answer = served.answer(**job(IDS[:9], logprobs=2, **sampled))
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(wait.message) for wait in waits) == 6
+    assert len(answer.logprobs) == 6
+    assert not [wait for wait in waits if "called a synchronizing" in str(wait.message)]

@@ -16,7 +16,7 @@ from lmworker.runtime.engines.gpu import step
 from lmworker.runtime.engines.gpu.checks import attention_error
 from lmworker.runtime.engines.gpu.kernels import layers
 from lmworker.runtime.engines.gpu.sampler import sample
-from lmworker.runtime.engines.penalties import Row
+from lmworker.runtime.engines.row import Row
 
 ROUNDING = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 dtypes = pytest.mark.parametrize("dtype", ROUNDING, ids=str)
@@ -123,6 +123,6 @@ def test_a_fault_in_one_row_is_that_rows_alone(device, temperature):
     scores = draw(device, torch.float32, 5, 300)
     scores[1, 5], scores[2, 299], scores[3] = torch.nan, torch.inf, -torch.inf
     good = Row(Sampling(temperature=temperature), np.arange(1), 1)
-    tokens = sample(scores, [good] * 4 + [good._replace(sampling=Sampling(logit_bias={300: 1}))])
+    tokens = sample(scores, [good] * 4 + [Row(Sampling(logit_bias={300: 1}), np.arange(1), 1)])
     assert tokens[:1] == sampler.sample(scores[:1], [good])
     assert [type(token) for token in tokens[1:]] == [EngineError] * 4

@@ -46,6 +46,26 @@ def test_a_step_that_runs_out_of_memory_is_split_and_costs_no_job(served):
     assert served.finish(*[served.start(**job) for job in JOBS]) == served.expected
 
 
+@pytest.mark.parametrize("most_rows", [1, 0])
+def test_logprobs_that_run_out_of_memory_cost_at_most_their_own_job(served, monkeypatch, most_rows):
+    log_softmax = torch.Tensor.log_softmax
+
+    def frugal(scores, axis):
+        if len(scores) > most_rows:
+            raise torch.OutOfMemoryError
+        return log_softmax(scores, axis)
+
+    monkeypatch.setattr(torch.Tensor, "log_softmax", frugal)
+    asking = [served.start(**job, logprobs=2) for job in JOBS[:3]]
+    assert served.finish(*[served.start(**job) for job in JOBS[3:]]) == served.expected[3:]
+    assert served.finish(*asking) == (served.expected[:3] if most_rows else [[]] * 3)
+    for job in asking:
+        if most_rows:
+            assert [each["token_id"] for each in job.take().logprobs] == job.token_ids
+        else:
+            assert "logprobs failed: OutOfMemoryError" in job.cause.message
+
+
 def test_a_device_past_use_stops_the_engine_and_ends_no_job(served):
     fail_when(served, lambda spans: True, RuntimeError("device-side assert"))
     generation = served.start(**JOBS[0])

@@ -16,6 +16,12 @@ def test_a_loop_goes_on_past_the_end_of_the_text():
     assert Lookup([55296, 200_000] * 4).guess(5, 0) == [55296, 200_000] * 2 + [55296]
 
 
+def test_it_guesses_past_tokens_that_are_not_known_yet():
+    lookup = Lookup([*range(20), 0, 1, 2, 3])
+    assert lookup.guess_ahead(pending=1, most=2, least_odds=0) == [5, 6]
+    assert lookup.guess_ahead(pending=3, most=2, least_odds=0) == [7, 8]
+
+
 def test_it_learns_that_its_guesses_fail():
     ids = [0, 1, 0]
     lookup = Lookup(ids)

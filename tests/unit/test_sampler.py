@@ -10,7 +10,7 @@ import transformers
 from lmworker import EngineError
 from lmworker.plan import Sampling
 from lmworker.runtime.engines import sampler
-from lmworker.runtime.engines.penalties import Row
+from lmworker.runtime.engines.row import Row
 
 SIZE = 600
 

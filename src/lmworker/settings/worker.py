@@ -77,6 +77,8 @@ class Settings(ServiceSettings):
     """Use lmworker's own kernels where they apply, for x86-64 and for CUDA."""
     cuda_graphs: bool = True
     """With those kernels on CUDA, replay small steps from recorded graphs."""
+    overlap: bool = True
+    """With those kernels on CUDA, prepare each step while the GPU runs the one before."""
     quantization: Literal["none", "int8"] = "none"
     """none, or int8 weights: less memory, slightly other answers, and on CUDA less speed."""
     chunk_interval: Annotated[float, Field(ge=0, le=0.05)] = 0.03

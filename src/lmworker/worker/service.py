@@ -6,6 +6,7 @@ import itertools
 import logging
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -36,6 +37,8 @@ Load = Callable[[Settings], Runtime]
 _TEXT_TASKS_AT_ONCE = 8
 _HAND_OVER_SECONDS = 5
 _TICK_SECONDS = 0.25
+_SWITCH_SECONDS = 0.001
+_YOUNG_OBJECTS = 20_000
 
 
 def load_model(settings: Settings) -> Runtime:
@@ -48,6 +51,11 @@ def load_model(settings: Settings) -> Runtime:
         raise ConfigError(f"a worker needs {error.name}: pip install 'lmworker[worker]'") from None
     gc.freeze()  # or each full collection would walk torch and transformers, and stall every job
     atexit.register(gc.unfreeze)  # or Triton lists its own objects as leaks
+    if runtime.engine.features.get("overlap"):
+        # Each torch call gives up the GIL, and by default a busy thread then keeps it for 5 ms,
+        # which is a whole step of a GPU.
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        gc.set_threshold(_YOUNG_OBJECTS)  # by default, every large step would set off a collection
     return runtime
 
 

@@ -10,7 +10,12 @@ from lmworker.runtime.engines.batched.engine import BatchedEngine
 from lmworker.runtime.engines.batched.pages import PAGE, PageTable
 from lmworker.runtime.engines.batched.scheduler import Scheduler
 from lmworker.runtime.engines.batched.supplies import Supplies
-from lmworker.runtime.engines.fast_paths import fastest_runner, fastest_sampler
+from lmworker.runtime.engines.fast_paths import (
+    explain_plain_gpu,
+    fastest_runner,
+    fastest_sampler,
+    overlap_of,
+)
 from lmworker.runtime.engines.features import all_off
 from lmworker.runtime.engines.sampler import Sampler
 from lmworker.runtime.engines.sequential import SequentialEngine
@@ -35,6 +40,7 @@ def build_engine(
     """An engine that owns the models from here on. `sample_ids` are some ordinary text."""
     limits, features = Limits.of(model, settings), all_off()
     whole, features["int8_weights"] = model, settings.quantization == "int8"
+    explain_plain_gpu(model.device, settings)
     try:
         model = language_model(whole, sight) if sight else whole
         runner = fastest_runner(model, sample_ids, limits.stream_tokens, settings, features)
@@ -52,6 +58,7 @@ def build_engine(
 
     tower = Tower(whole, sight) if sight else None
     sample, drafter = fastest_sampler(model, settings, features), None
+    overlap = overlap_of(runner, model, sample_ids, features) if settings.overlap else None
     if draft_model is not None:
         drafter = _drafter(draft_model, model, sample, sample_ids, limits, settings)
     cost = Cost.of(runner, sample_ids) if settings.speculation else None
@@ -68,9 +75,8 @@ def build_engine(
         if drafter:
             drafter.runner.allocate(pages)
         parts = runner, sample, scheduler, speculator
-        return BatchedEngine(
-            *parts, limits.capacity, context, features, Supplies(runner, table, tower)
-        )
+        supplies = Supplies(runner, table, tower)
+        return BatchedEngine(*parts, limits.capacity, context, features, supplies, overlap)
     except (RuntimeError, MemoryError) as error:
         setting = "kv_cache_tokens" if settings.kv_cache_tokens else "kv_cache_share"
         raise ConfigError(f"{setting}: {pages * PAGE} tokens do not fit: {error}") from None

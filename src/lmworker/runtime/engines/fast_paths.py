@@ -1,5 +1,6 @@
 """Tries each fast path at load, and keeps those that agree with the plain one."""
 
+import itertools
 import logging
 from typing import Any
 
@@ -11,18 +12,33 @@ from lmworker.runtime.devices import free_main_memory
 from lmworker.runtime.engines import prepack, sampler
 from lmworker.runtime.engines.batched.attention import Unpackable
 from lmworker.runtime.engines.batched.probe import Probe
-from lmworker.runtime.engines.batched.runner import Runner
+from lmworker.runtime.engines.batched.runner import Overlap, Runner
 from lmworker.runtime.engines.batched.stock import StockRunner, check_config
 from lmworker.runtime.engines.features import Features, trying
-from lmworker.runtime.engines.penalties import Row
+from lmworker.runtime.engines.row import Row
 from lmworker.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_LEAST_CAPABILITY = (8, 0)
+"""Triton supports no older GPU."""
+
 
 def runs_triton(device: torch.device) -> bool:
     """Whether the Triton kernels are the ones to try."""
-    return device.type == "cuda"
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _LEAST_CAPABILITY
+
+
+def explain_plain_gpu(device: torch.device, settings: Settings) -> None:
+    """Say so if a GPU is too old for the Triton kernels."""
+    if device.type == "cuda" and settings.native_kernels and not runs_triton(device):
+        log.warning(
+            "The %s runs on torch's own kernels, which are slower: it has compute capability "
+            "%d.%d, and lmworker's kernels need %d.%d",
+            torch.cuda.get_device_name(device),
+            *torch.cuda.get_device_capability(device),
+            *_LEAST_CAPABILITY,
+        )
 
 
 def fastest_runner(
@@ -66,12 +82,28 @@ def fastest_sampler(model: Any, settings: Settings, features: Features) -> sampl
     return sample if features["fast_sampling"] else sampler.sample
 
 
+def overlap_of(
+    runner: Runner, model: Any, sample_ids: list[int], features: Features
+) -> Overlap | None:
+    """The host can work ahead only if neither the runner nor the sampler waits for the device."""
+    if not (features["triton_attention"] and features["fast_sampling"]):
+        return None
+    from lmworker.runtime.engines.gpu import checks
+    from lmworker.runtime.engines.gpu.runner import TritonRunner
+    from lmworker.runtime.engines.gpu.sampler import start
+
+    assert isinstance(runner, TritonRunner)
+    with trying("overlap", features):
+        checks.check_feed(runner, sample_ids, model)
+    return Overlap(start, runner.feed) if features["overlap"] else None
+
+
 def _check_sampler(sample: sampler.Sampler, model: Any) -> None:
     """The logits have the model's shape and dtype, so that this compiles all that jobs need."""
     size, random = model.get_input_embeddings().num_embeddings, torch.Generator().manual_seed(0)
     logits = (3 * torch.randn(8, size, generator=random)).to(model.dtype)
-    for penalty in (1.0, 1.5):
-        how = [Sampling(seed=at, top_k=at % 3 * 50, top_p=1 - at % 2 / 2) for at in range(7)]
+    for penalty, top_k in itertools.product((1.0, 1.5), (0, 50)):
+        how = [Sampling(seed=at, top_k=at % 3 * top_k, top_p=1 - at % 2 / 2) for at in range(7)]
         how.append(Sampling(temperature=0, repetition_penalty=penalty))
         rows = [Row(sampling, np.array([int(logits[-1].argmax())]), 1) for sampling in how]
         if sample(logits.to(model.device), rows) != sampler.sample(logits, rows):

@@ -4,13 +4,17 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
+from lmworker.errors import ConfigError
+
 log = logging.getLogger(__name__)
 
 Features = dict[str, bool]
 _NAMES = (
     *("batching", "prefix_cache", "speculation", "drafter", "int8_weights"),
     *("native_kernels", "prepacked_weights"),
-    *("triton_attention", "fused_layers", "cuda_graphs", "fast_sampling"),
+    *("triton_attention", "fused_layers", "cuda_graphs", "fast_sampling", "overlap"),
 )
 
 
@@ -21,11 +25,30 @@ def all_off() -> Features:
 
 @contextmanager
 def trying(name: str, features: Features) -> Iterator[None]:
-    """Turn a fast path on if its check passes, and warn if the check raises."""
+    """Turn a fast path on if its check passes, and warn if the check raises.
+
+    Raises `ConfigError` if the check has left the GPU in no state to run any other path.
+    """
     try:
         yield
+    except ConfigError:
+        raise
     except Exception as error:
         log.debug("The check of %s failed", name, exc_info=True)
+        _check_gpu_after(name)
         log.warning("%s is off, as it fails its check: %s: %s", name, type(error).__name__, error)
     else:
         features[name] = True
+
+
+def _check_gpu_after(name: str) -> None:
+    """After an illegal memory access, every later CUDA call of the process fails."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise ConfigError(
+            f"native_kernels: the check of {name} has left the GPU unusable ({cause}); "
+            "start with --no-native-kernels"
+        ) from None

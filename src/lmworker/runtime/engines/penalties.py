@@ -2,56 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from lmworker.plan import Plan, Sampling
-from lmworker.runtime.constraints.matcher import Matcher
 from lmworker.runtime.devices import upload
-
-Ids = NDArray[np.int64]
-Mask = NDArray[np.uint8]
-"""A bit for each token, lowest first, which is set if the token is allowed."""
-
-
-class Row(NamedTuple):
-    """A token to choose."""
-
-    sampling: Sampling
-    history: Ids
-    """Every id before it, the prompt's included."""
-    prompt_length: int
-    allowed: Mask | None = None
-
-    @property
-    def index_in_answer(self) -> int:
-        """How many tokens of the answer come before it."""
-        return len(self.history) - self.prompt_length
-
-
-def rows_for(
-    plan: Plan, ids: Sequence[int], guesses: Sequence[int], matcher: Matcher | None = None
-) -> list[Row]:
-    """The token after `ids`, and the one after each guess."""
-    history = np.concatenate([ids, guesses]) if guesses else np.array(ids)
-    ends = range(len(ids), len(history) + 1)
-    rows = [Row(plan.sampling, history[:end], len(plan.prompt_ids)) for end in ends]
-    if matcher is None:
-        return rows
-    masks = (np.frombuffer(mask, np.uint8) for mask in matcher.masks(guesses))
-    return [row._replace(allowed=mask) for row, mask in zip(rows, masks, strict=True)]
-
-
-def is_adjusted(row: Row) -> bool:
-    """Whether there is anything to apply."""
-    how = row.sampling
-    return (row.allowed is not None or how.repetition_penalty != 1) or bool(
-        how.presence_penalty or how.frequency_penalty or how.no_repeat_ngram_size or how.logit_bias
-    )
+from lmworker.runtime.engines.row import Ids, Row
 
 
 def adjust(values: NDArray[np.float32], row: Row) -> None:
@@ -65,12 +24,13 @@ def adjust(values: NDArray[np.float32], row: Row) -> None:
 
 def adjusted(logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
     """The logits with every row's changes, on any device, without waiting for it."""
-    if not any(map(is_adjusted, rows)):
+    changed = {at: row for at, row in enumerate(rows) if row.is_adjusted}
+    if not changed:
         return logits
     scores = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     size, device = scores.shape[1], scores.device
     stages: dict[int, list[tuple[Ids, Any]]] = {}
-    for at, row in enumerate(rows):
+    for at, row in changed.items():
         for stage, ids, amount in _edits(row):
             if ids.max(initial=0) >= size:
                 raise IndexError("a token id is outside the vocabulary")
@@ -83,7 +43,7 @@ def adjusted(logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
             upload(np.concatenate(part), device) for part in zip(*edits, strict=True)
         )
         flat[places] = _STAGES[stage](torch.where, flat[places], amounts)
-    if masks := {at: row.allowed for at, row in enumerate(rows) if row.allowed is not None}:
+    if masks := {at: row.allowed for at, row in changed.items() if row.allowed is not None}:
         masked, octets = (upload(np.array(list(part)), device) for part in (masks, masks.values()))
         bits = octets[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=device) & 1
         scores[masked] = scores[masked].masked_fill_(bits.flatten(1)[:, :size] == 0, -math.inf)
@@ -100,7 +60,7 @@ _STAGES: list[Callable[[Any, Any, Any], Any]] = [
 
 def _edits(row: Row) -> Iterator[tuple[int, Ids, Any]]:
     """A stage, the ids that it touches, and its float32 amounts. An id that repeats counts once."""
-    how, history = row.sampling, row.history
+    how, history = row.sampling, np.array(row.history)
     if bias := how.logit_bias:
         yield 0, np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)
     if how.repetition_penalty != 1:

@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from lmworker.errors import EngineError
-from lmworker.plan import Sampling
 from lmworker.runtime.engines import draws
-from lmworker.runtime.engines.penalties import Row, adjusted
+from lmworker.runtime.engines.penalties import adjusted
+from lmworker.runtime.engines.row import Row
 
 log = logging.getLogger(__name__)
-_COLDEST = 1e-6
 NO_TOKEN = "no token can be chosen: the logits are not finite (try a wider dtype) or all banned"
 
 
@@ -47,7 +46,7 @@ def _sample(logits: torch.Tensor, rows: Sequence[Row]) -> list[int | EngineError
     scores = adjusted(logits, rows).float()
     best, tokens = _best(scores)
     sound: list[bool] = best.isfinite().tolist()
-    drawn = [at for at, row in enumerate(rows) if sound[at] and not is_greedy(row.sampling)]
+    drawn = [at for at, row in enumerate(rows) if sound[at] and not row.is_greedy]
     if len(drawn) == len(rows):
         tokens = _draw(scores - best[:, None], rows)
     elif drawn:
@@ -63,11 +62,6 @@ def _best(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     # On the CPU, NumPy's argmax is vectorised and torch's is not.
     tokens = torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
     return scores.gather(1, tokens[:, None])[:, 0], tokens
-
-
-def is_greedy(sampling: Sampling) -> bool:
-    """Whether the likeliest token always wins."""
-    return sampling.temperature < _COLDEST or sampling.top_k == 1
 
 
 def _draw(gaps: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:

@@ -10,8 +10,8 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from lmworker.errors import EngineError
 from lmworker.runtime.engines.features import all_off
 from lmworker.runtime.engines.inbox import Inbox
-from lmworker.runtime.engines.logprobs import odds_of
-from lmworker.runtime.engines.penalties import rows_for
+from lmworker.runtime.engines.outputs import Outputs
+from lmworker.runtime.engines.row import rows_for
 from lmworker.runtime.engines.sampler import sample
 from lmworker.runtime.generation import Generation
 from lmworker.runtime.vision.sight import Sight
@@ -55,10 +55,12 @@ class SequentialEngine(Inbox):
         plan = generation.plan
 
         def choose(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            [token] = sample(scores, rows_for(plan, ids[0].tolist(), [], generation.matcher))
-            if isinstance(token, EngineError):
+            rows = rows_for(plan, ids[0].tolist(), [], generation.matcher)
+            outputs = Outputs(scores, rows, sample)
+            if outputs.has_errors:
                 self._check_device()
-            generation.add(token, *odds_of(scores, [token], [plan.logprobs]))
+            [token], odds = outputs.result()
+            generation.add(token, odds.get(0))
             on_step()
             forced = torch.zeros_like(scores)
             forced[0, token if isinstance(token, int) else 0] = 1

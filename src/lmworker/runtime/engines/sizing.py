@@ -13,7 +13,8 @@ from lmworker.runtime.engines.batched.pages import PAGE, pages_for
 from lmworker.runtime.engines.batched.runner import Runner
 from lmworker.runtime.engines.batched.scheduler import UNDISTURBED
 from lmworker.runtime.engines.batched.sequence import Sequence, Span
-from lmworker.runtime.engines.penalties import Row
+from lmworker.runtime.engines.outputs import Outputs
+from lmworker.runtime.engines.row import Row
 from lmworker.runtime.engines.sampler import Sampler
 from lmworker.runtime.engines.speculation.speculator import MOST_GUESSES
 from lmworker.settings import Settings
@@ -73,7 +74,7 @@ def trial_step(runner: Runner, sample: Sampler, limits: Limits) -> None:
     how = Sampling(top_k=50, top_p=0.9, repetition_penalty=1.1)
     try:
         logits = runner.run(spans)
-        sample(logits, [Row(how, np.arange(1), 1)] * len(logits))
+        Outputs(logits, [Row(how, np.arange(1), 1, logprobs=1)] * len(logits), sample).result()
     except torch.OutOfMemoryError:
         raise ConfigError(
             "the model fits, but its largest step does not; lower step_tokens or max_jobs"

@@ -1,20 +1,32 @@
-"""The loop: schedule a step, run it, sample, and hand the tokens out."""
+"""The loop: schedule a step, run it, sample, and hand the tokens out.
+
+With `Overlap`, the host stays one step ahead of the device:
+
+    host     launch 2 | wait | deliver 1, sample 2, launch 3 | wait | deliver 2, sample 3 ...
+    device   forward 1, sample 1 | forward 2 ................. sample 2 | forward 3 ...
+
+Step 2's forward pass takes its ids from step 1's tokens on the device. Its sampling is queued only
+once the host has those tokens, so penalties, grammars and seeds see the whole answer. A job that
+ends in step 1, or guesses wrong there, has a place in step 2 whose result is dropped.
+"""
 
 import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 import torch
 
 from lmworker.errors import EngineError
-from lmworker.runtime.engines.batched.runner import Runner
+from lmworker.plan import Sampling
+from lmworker.runtime.engines.batched.runner import Overlap, Runner
 from lmworker.runtime.engines.batched.scheduler import Scheduler
 from lmworker.runtime.engines.batched.sequence import Sequence, Span
 from lmworker.runtime.engines.batched.supplies import Supplies
 from lmworker.runtime.engines.inbox import Inbox
-from lmworker.runtime.engines.logprobs import odds_of
-from lmworker.runtime.engines.penalties import rows_for
+from lmworker.runtime.engines.outputs import Outputs
+from lmworker.runtime.engines.row import Row, rows_for
 from lmworker.runtime.engines.sampler import Sampler
 from lmworker.runtime.engines.speculation.speculator import Speculator
 from lmworker.runtime.generation import Generation, Odds
@@ -23,10 +35,20 @@ log = logging.getLogger(__name__)
 
 _TOWER_SECONDS = 0.05
 """How long a picture may keep the running streams waiting, short of one product."""
+_DROPPED = Row(Sampling(temperature=0), (), 0)
+"""Stands for a row of logits that nobody wants."""
 
 
 class _Abandoned(Exception):
     """The picture's job has ended, or the engine is stopping."""
+
+
+class _InFlight(NamedTuple):
+    """A step whose tokens have not been handed out."""
+
+    outputs: Outputs
+    takers: list[tuple[Span, Generation, int]]
+    """Each span that gets tokens, with its job and its first row."""
 
 
 class BatchedEngine(Inbox):
@@ -44,12 +66,16 @@ class BatchedEngine(Inbox):
         context_length: int,
         features: dict[str, bool],
         supplies: Supplies,
+        overlap: Overlap | None = None,
     ) -> None:
         super().__init__()
         self.capacity, self.context_length, self.features = capacity, context_length, features
         self.runner, self.scheduler, self.speculator = runner, scheduler, speculator
+        self.overlap = overlap
         self._sample, self._supplies = sample, supplies
         self._generations: dict[Sequence, Generation] = {}
+        self._rows: dict[Sequence, Row] = {}
+        self._in_flight: _InFlight | None = None
         # One page past the table's last is the canary's.
         self._canary = Sequence([0])
         self._canary.pages = [scheduler.table.free]
@@ -69,7 +95,7 @@ class BatchedEngine(Inbox):
     def run(self, on_step: Callable[[], None]) -> None:
         """Step until stopped."""
         while not self.stopped:
-            self._turn(on_step, wait=not self._generations)
+            self._turn(on_step, wait=not (self._generations or self._in_flight))
             for sequence in self._paused():
                 job = self._generations[sequence]
                 if inset := self._supplies.wanted_picture(sequence, job):
@@ -81,20 +107,34 @@ class BatchedEngine(Inbox):
         while generation := self._next(wait):
             sequence, wait = self._supplies.sequence_for(generation), False
             self._generations[sequence] = generation
+            [self._rows[sequence]] = rows_for(generation.plan, sequence.ids)
             self.scheduler.add(sequence)
-        self._drop_finished()
-        if spans := self.scheduler.schedule():
-            if self.speculator:
-                spans = self.speculator.extend(spans, self._generations)
-            self._step(spans)
+        overlaps = self._should_overlap()
+        if not overlaps:
+            self._deliver()
             self._drop_finished()
+        spans = self.scheduler.schedule()
+        if spans and self.speculator:
+            extend = self.speculator.extend_ahead if overlaps else self.speculator.extend
+            spans = extend(spans, self._generations)
+        if spans:
+            self._step(spans)
+        if not spans or not overlaps:
+            self._deliver()
+        self._drop_finished()
         for sequence in self._paused():
             with self._blaming(self._generations[sequence]):
                 self._supplies.restore(sequence, self._generations[sequence])
         on_step()
 
+    def _should_overlap(self) -> bool:
+        if not self.overlap:
+            return False
+        return not (self.speculator and self.speculator.is_worth_waiting(self._generations))
+
     def _paused(self) -> list[Sequence]:
-        return [each for each in self.scheduler.running if each.pauses and not each.ready]
+        running = self.scheduler.running
+        return [each for each in running if each.pauses and not each.pending and not each.ready]
 
     def _breather(self, job: Generation, on_step: Callable[[], None]) -> Callable[[], None]:
         """A tower can take seconds, so the other jobs have turns in the midst of its pass."""
@@ -130,59 +170,110 @@ class BatchedEngine(Inbox):
                     job.rows.set_result(self._supplies.export(sequence, job))
                 except (RuntimeError, MemoryError) as error:
                     job.rows.set_exception(_fault(error))
+            del self._rows[sequence]
             self.scheduler.remove(sequence)
 
     def _step(self, spans: list[Span]) -> None:
+        """Launch a forward pass, deliver the step before it, and leave this one in flight."""
         try:
             logits = self._supplies.run(spans)
         except Exception as error:
             log.warning("A step of %d jobs failed", len(spans), exc_info=len(spans) == 1)
             fault = _fault(error)
         else:
-            self._deliver(spans, logits)
+            self._deliver()
+            self._start_sampling(spans, logits)
             return
+        self._deliver()
         self._check_device()
         # Halving finds the job at fault, and gets the rest through a shortage of memory.
-        if len(spans) == 1:
+        wanted = [
+            _with_known_ids(span)
+            for span in spans
+            if _is_wanted(span, self._generations[span.sequence])
+        ]
+        if len(spans) == 1 and wanted:
             self._generations[spans[0].sequence].end(fault)
-        else:
-            self._step(spans[: len(spans) // 2])
-            self._step(spans[len(spans) // 2 :])
+            return
+        for half in filter(None, (wanted[: len(wanted) // 2], wanted[len(wanted) // 2 :])):
+            self._step(half)
+            self._deliver()
 
     def _check_device(self) -> None:
-        """Raise if the device is past use."""
+        """Raise if the device is past use. This overwrites the last step's logits."""
         self.runner.run([Span(self._canary, 0, [0], 1)]).cpu()
 
-    def _deliver(self, spans: list[Span], logits: torch.Tensor) -> None:
-        rows, counts = [], []
+    def _start_sampling(self, spans: list[Span], logits: torch.Tensor) -> None:
+        rows: list[Row] = []
+        takers = []
+        advance = self.scheduler.table.advance
         for span in spans:
-            if span.outputs:
-                job = self._generations[span.sequence]
-                rows += rows_for(job.plan, span.sequence.ids, span.guesses, job.matcher)
-                counts += [job.plan.logprobs] * span.outputs
-        chosen = self._sample(logits, rows) if rows else []
-        # A GPU reports a fault of the forward pass only once the sampler waits for it.
-        if any(isinstance(token, EngineError) for token in chosen):
+            sequence, job = span.sequence, self._generations[span.sequence]
+            if not _is_wanted(span, job):
+                rows += [_DROPPED] * span.outputs
+                continue
+            if not span.outputs:
+                advance(sequence, span.end)
+                continue
+            advance(sequence, len(sequence.ids))  # any guesses count once they are kept
+            takers.append((span, job, len(rows)))
+            if span.outputs == 1 and job.matcher is None:
+                rows.append(self._rows[sequence])
+            else:
+                rows += rows_for(job.plan, sequence.ids, span.guesses, job.matcher)
+            sequence.pending = span.outputs
+            sequence.pending_row = len(rows) - 1
+        if not takers:
+            return
+        outputs = Outputs(logits, rows, self._sample, self.overlap.start if self.overlap else None)
+        if self.overlap:
+            self.overlap.feed(outputs.tokens)
+        # A GPU reports a fault of the forward pass only once something waits for it.
+        if outputs.has_errors:
             self._check_device()
-        tokens = zip(chosen, odds_of(logits, chosen, counts), strict=True)
-        for span in spans:
-            kept = self._accept(span, [next(tokens) for _ in range(span.outputs)])
-            self.scheduler.table.advance(span.sequence, span.end - len(span.guesses) + kept)
-            if self.speculator and span.guesses:
+        self._in_flight = _InFlight(outputs, takers)
+
+    def _deliver(self) -> None:
+        """Wait for any step in flight, and hand out its tokens."""
+        step, self._in_flight = self._in_flight, None
+        if step is None:
+            return
+        tokens, odds = step.outputs.result()
+        for span, job, row in step.takers:
+            sequence = span.sequence
+            sequence.pending = 0
+            if not job.token_ids:
+                job.cached_tokens = sequence.cached or 0
+            if span.outputs == 1:
+                _add(job, sequence, tokens[row], odds.get(row))
+                continue
+            kept = 0
+            for guess in (*span.guesses, None):
+                _add(job, sequence, tokens[row + kept], odds.get(row + kept))
+                if guess != tokens[row + kept]:
+                    break
+                kept += 1
+            if sequence.pages:  # or it has been preempted or dropped meanwhile
+                self.scheduler.table.advance(sequence, sequence.computed + kept)
+            if self.speculator:
                 self.speculator.learn(span, kept)
 
-    def _accept(self, span: Span, tokens: list[tuple[int | EngineError, Odds | None]]) -> int:
-        """Add tokens up to the first that was guessed wrong. Return how many guesses were right."""
-        generation, guesses = self._generations[span.sequence], span.guesses
-        if not generation.token_ids:
-            generation.cached_tokens = span.sequence.cached or 0
-        for kept, (token, odds) in enumerate(tokens):
-            generation.add(token, odds)
-            if isinstance(token, int):
-                span.sequence.ids.append(token)
-            if guesses[kept : kept + 1] != [token]:
-                return kept
-        return 0
+
+def _is_wanted(span: Span, job: Generation) -> bool:
+    """It is not if its job has ended, or if it follows a guess that proved wrong."""
+    return span.start == span.sequence.computed and not job.over
+
+
+def _add(job: Generation, sequence: Sequence, token: int | EngineError, odds: Odds | None) -> None:
+    job.add(token, odds)
+    if isinstance(token, int):
+        sequence.ids.append(token)
+
+
+def _with_known_ids(span: Span) -> Span:
+    """A span that was made ahead of its first id, now that the host has it."""
+    ids = [span.sequence.ids[span.start], *span.ids[1:]]
+    return Span(span.sequence, span.start, ids, span.outputs)
 
 
 def _fault(error: Exception) -> EngineError:

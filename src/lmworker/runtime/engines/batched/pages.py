@@ -61,11 +61,14 @@ class PageTable:
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Note a sequence's progress, and offer the pages that it has filled to others."""
-        for index in range(sequence.computed // PAGE, computed // PAGE if self.shares else 0):
+        filled = sequence.computed // PAGE
+        sequence.computed = computed
+        if filled == computed // PAGE or not self.shares:
+            return
+        for index in range(filled, computed // PAGE):
             name, page = _name(sequence, index), sequence.pages[index]
             if self._page_of.setdefault(name, page) == page:
                 self._name_of[page] = name
-        sequence.computed, sequence.drafted = computed, min(computed, sequence.drafted)
 
     def release(self, sequence: Sequence) -> None:
         """Take a sequence's pages back. Its last go first: they are of no use without the rest."""

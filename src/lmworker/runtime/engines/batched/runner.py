@@ -1,10 +1,12 @@
 """What the batched engine asks of whatever holds the weights and the KV pool."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import torch
 
 from lmworker.runtime.engines.batched.sequence import Span
+from lmworker.runtime.engines.outputs import Start
 
 
 class Runner(Protocol):
@@ -27,3 +29,11 @@ class Runner(Protocol):
 
     def write(self, pages: list[int], rows: torch.Tensor) -> None:
         """Fill whole pages with rows that `read` gave, on any runner of the model."""
+
+
+class Overlap(NamedTuple):
+    """What lets the host prepare a step while the device runs the one before."""
+
+    start: Start
+    feed: Callable[[torch.Tensor], None]
+    """Give the runner a step's tokens, on the device, for the next spans' `source`."""

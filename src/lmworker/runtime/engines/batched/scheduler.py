@@ -2,11 +2,13 @@
 
 from collections import deque
 
-from lmworker.runtime.engines.batched.pages import PageTable
+from lmworker.runtime.engines.batched.pages import PAGE, PageTable
 from lmworker.runtime.engines.batched.sequence import Sequence, Span
 
 UNDISTURBED = 4
 """How many times longer a step may be when no stream is waiting on it."""
+_UNKNOWN = [0]
+"""Stands for an id that the device will fill in."""
 
 
 class Scheduler:
@@ -36,10 +38,20 @@ class Scheduler:
     def schedule(self) -> list[Span]:
         """One token for each sequence that is generating, and a share of the waiting prompts."""
         self._make_room()
-        unpaused = [each for each in self.running if not each.pauses or each.ready]
-        spans = [_span(sequence, 1) for sequence in unpaused if sequence.behind == 1]
+        spans: list[Span] = []
+        reading: deque[Sequence] = deque()
+        for each in self.running:
+            if each.pending:
+                length = len(each.ids) + each.pending
+                if length < each.limit:
+                    spans.append(Span(each, length - 1, _UNKNOWN, 1, each.pending_row))
+            elif each.pauses and not each.ready:
+                continue
+            elif each.behind == 1:
+                spans.append(_span(each, 1))
+            else:
+                reading.append(each)
         budget = self._step_tokens * (1 if spans else UNDISTURBED)
-        reading = deque(sequence for sequence in unpaused if sequence.behind > 1)
         while budget and (sequence := reading.popleft() if reading else self._admit()):
             if count := min(budget, sequence.ready):
                 spans.append(_span(sequence, count))
@@ -47,23 +59,29 @@ class Scheduler:
         return spans
 
     def _make_room(self) -> None:
-        index = 0
-        while index < len(self.running):
-            sequence = self.running[index]
-            if self.table.grow(sequence, len(sequence.ids)):
-                index += 1
-                continue
-            newest = self.running.pop()
-            self.table.release(newest)
-            self.waiting.appendleft(newest)
-            self.preemptions += 1
+        """Give each running sequence a place for its next token, oldest first."""
+        for sequence in self.running:
+            length = len(sequence.ids) + sequence.pending
+            if len(sequence.pages) * PAGE < length < sequence.limit:
+                while sequence.pages and not self.table.grow(sequence, length):
+                    self._preempt_newest()
+
+    def _preempt_newest(self) -> None:
+        newest = self.running.pop()
+        self.table.release(newest)
+        self.waiting.appendleft(newest)
+        self.preemptions += 1
 
     def _admit(self) -> Sequence | None:
-        admitted = bool(self.waiting) and self.table.admit(self.waiting[0])
-        self.short_of_pages = bool(self.waiting) and not admitted
-        if not admitted:
+        self.short_of_pages = False
+        if not self.waiting:
             return None
-        sequence = self.waiting.popleft()
+        sequence = self.waiting[0]
+        # One that was preempted with a step in flight must first get that step's token.
+        if sequence.pending or not self.table.admit(sequence):
+            self.short_of_pages = True
+            return None
+        self.waiting.popleft()
         if sequence.cached is None:
             sequence.cached = sequence.computed
         self.running.append(sequence)

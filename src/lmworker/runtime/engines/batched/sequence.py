@@ -1,21 +1,29 @@
 """A job as the scheduler sees it: integers only."""
 
+import sys
 from array import array
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 
 class Sequence:
     """Some ids, of which the first `computed` have their keys and values in `pages`.
 
     Reading a prompt, generating and recovering from preemption are all the same thing:
-    `computed` catching up with the ids.
+    `computed` catching up with the ids. A position counts as computed once its step is queued
+    on the device, which runs steps in order.
     """
 
-    def __init__(self, ids: Iterable[int], salt: str = "") -> None:
+    def __init__(self, ids: Iterable[int], salt: str = "", limit: int = sys.maxsize) -> None:
         self.ids = array("q", ids)
         self.salt = salt
+        self.limit = limit
+        """The length at which its answer ends."""
         self.computed = 0
+        self.pending = 0
+        """How many ids the step in flight adds, if all its guesses are right."""
+        self.pending_row = 0
+        """The last of those ids, as a row of that step's sampled tokens."""
         self.drafted = 0
         """The same as `computed`, for the drafter's pool."""
         self.pages: list[int] = []
@@ -48,7 +56,8 @@ class Sequence:
         return len(self.ids) - self.computed
 
 
-class Span(NamedTuple):
+@dataclass(slots=True)
+class Span:
     """A sequence's part in one step: `ids` go through the model at positions from `start`."""
 
     sequence: Sequence
@@ -56,6 +65,8 @@ class Span(NamedTuple):
     ids: list[int]
     outputs: int
     """How many of the last ids need logits."""
+    source: int = -1
+    """If the first id is not known yet, its row among the tokens of the step in flight."""
 
     @property
     def end(self) -> int:

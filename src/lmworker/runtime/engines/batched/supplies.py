@@ -1,5 +1,6 @@
 """What a prompt needs beside a forward pass: a saved prefix restored, and pictures embedded."""
 
+import dataclasses
 import logging
 from collections import OrderedDict
 from collections.abc import Callable
@@ -34,7 +35,8 @@ class Supplies:
     def sequence_for(self, job: Generation) -> Sequence:
         """A job's sequence, paused wherever it lacks something."""
         plan = job.plan
-        sequence = Sequence(plan.prompt_ids + job.token_ids, plan.cache_salt)
+        limit = len(plan.prompt_ids) + plan.max_tokens
+        sequence = Sequence(plan.prompt_ids + job.token_ids, plan.cache_salt, limit)
         if plan.pictures:
             sequence.mark(plan.marked_ids())
             self._rows[sequence] = {}
@@ -92,7 +94,7 @@ class Supplies:
                 for at in range(max(inset.start, span.start), min(inset.end, span.end)):
                     inlaid.append(rows[at - inset.start])
                     ids[at - span.start] = -len(inlaid)
-            changed.append(span._replace(ids=ids))
+            changed.append(dataclasses.replace(span, ids=ids))
         return self._runner.run(changed, torch.stack(inlaid)) if inlaid else self._runner.run(spans)
 
     def export(self, sequence: Sequence, job: Generation) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """What the probe's short prompts cannot show: long contexts, wide blocks and every graph."""
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from lmworker.runtime.engines.batched.attention import Kind, PackedStep, Pool
 from lmworker.runtime.engines.batched.pages import pages_for
 from lmworker.runtime.engines.batched.probe import compare
 from lmworker.runtime.engines.batched.sequence import Sequence, Span
-from lmworker.runtime.engines.gpu.batch import Packer
+from lmworker.runtime.engines.gpu.batch import LONGEST_NARROW, Packer
 from lmworker.runtime.engines.gpu.runner import TritonRunner
 from lmworker.runtime.engines.gpu.step import TritonStep
 
@@ -45,8 +46,10 @@ def attention_error(
     query = 3 * draw(tokens, kind.heads, kind.width)
     new = query, draw(tokens, *key_shape), draw(tokens, *value_shape)
 
-    shape, packed = Packer(kind.heads // kind.kv_heads, 1, pages).pack(spans)
-    batch = shape.view(packed.to(device))
+    packer = Packer(kind.heads // kind.kv_heads, 1, pages, device)
+    shape, packed = packer.pack(spans)
+    batch = shape.view(packed.to(device), packer.lists.entries)
+    batch.prepare(batch.ids)  # no span has a source, so any tokens will do
     order = batch.wanted.argsort()
     q, k, v = (part[order] for part in new)
     found = TritonStep(batch, pool).attend(q, k, v, None, kind.window)[batch.wanted].float()
@@ -55,12 +58,27 @@ def attention_error(
 
 
 def check_graphs(runner: TritonRunner, sample_ids: list[int], dtype: torch.dtype) -> None:
-    """Raise if a graph's replay differs from its step. The runner's pool must have two pages."""
-    first, second = Sequence([]), Sequence([])
-    first.pages, second.pages = [0], [1]
+    """Raise if a graph's replay differs from its step. This replaces the runner's pool."""
+    runner.allocate(5)
+    first, second, third = Sequence([]), Sequence([]), Sequence([])
+    first.pages, second.pages, third.pages = [0], [1], [4, 2, 3]
+    prompt = Span(third, 0, sample_ids[: LONGEST_NARROW + 1], 1)
     runner.run_unrecorded([Span(first, 0, sample_ids[:9], 0), Span(second, 0, sample_ids[9:12], 0)])
     for bucket in runner.buckets:
         # Spans that repeat store the same keys in the same slots.
         turns = itertools.cycle([Span(first, 9, sample_ids[:1], 1), Span(second, 3, [0], 1)])
         spans = list(itertools.islice(turns, bucket - bucket // 8))
         compare(runner.run(spans).clone(), runner.run_unrecorded(spans), dtype)
+        if bucket > LONGEST_NARROW:
+            spans[: len(prompt.ids)] = [prompt]
+            compare(runner.run(spans).clone(), runner.run_unrecorded(spans), dtype)
+
+
+def check_feed(runner: TritonRunner, sample_ids: list[int], model: Any) -> None:
+    """Raise if an id that stays on the device gives other logits than one from the host."""
+    sequence = Sequence([])
+    sequence.pages = [0]
+    expected = runner.run([Span(sequence, 0, sample_ids[1:3], 2)]).clone()
+    runner.feed(torch.tensor(sample_ids[:2], dtype=torch.int32, device=model.device))
+    found = runner.run([Span(sequence, 0, [0, sample_ids[2]], 2, source=1)])
+    compare(found, expected, model.dtype)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lmworker.errors import ConfigError
+
 Step = Callable[[], Tensor]
 _MOST_TOKENS = 512
 """A larger step keeps the GPU busy for longer than Python takes to launch it."""
@@ -26,7 +28,10 @@ class Recorder:
         self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def record(self, step: Step) -> Step:
-        """The same step, as a graph. It reads and writes the same addresses each time."""
+        """The same step, as a graph. It reads and writes the same addresses each time.
+
+        Raises `ConfigError` if the capture itself fails. Any other error has done no harm.
+        """
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             step()  # kernels compile and libraries take their workspaces, which no graph can do
@@ -38,8 +43,16 @@ class Recorder:
                 torch.cuda.set_sync_debug_mode("default")
         torch.cuda.current_stream().wait_stream(self._stream)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._memory, self._stream, "thread_local"):
-            output = step()
+        try:
+            with torch.cuda.graph(graph, self._memory, self._stream, "thread_local"):
+                output = step()
+        except Exception as error:
+            # torch does not unwind a failed capture. The thread can stay on the capture's stream,
+            # and the allocator in the graph's pool, so this process must not go on to serve.
+            cause = str(error).partition("\n")[0]
+            raise ConfigError(
+                f"cuda_graphs: a capture failed ({cause}); start with --no-cuda-graphs"
+            ) from error
 
         def replay() -> Tensor:
             graph.replay()

@@ -1,4 +1,4 @@
-"""`engines.sampler` again, on the device. The host waits once, for the tokens."""
+"""`engines.sampler` again, on the device. `start` does not wait for it at all."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,10 @@ from torch import Tensor
 
 from lmworker.errors import EngineError
 from lmworker.runtime.devices import upload
-from lmworker.runtime.engines import draws, sampler
-from lmworker.runtime.engines.gpu.kernels.choose import choose
-from lmworker.runtime.engines.penalties import Row, adjusted
+from lmworker.runtime.engines import sampler
+from lmworker.runtime.engines.gpu.kernels.choose import RECORD, choose
+from lmworker.runtime.engines.penalties import adjusted
+from lmworker.runtime.engines.row import Row
 
 
 def sample(logits: Tensor, rows: Sequence[Row]) -> list[int | EngineError]:
@@ -21,16 +22,11 @@ def sample(logits: Tensor, rows: Sequence[Row]) -> list[int | EngineError]:
 
 def start(logits: Tensor, rows: Sequence[Row]) -> Tensor:
     """Queue all the work on the device. A row that has no token gets -1."""
-    how, device = [row.sampling for row in rows], logits.device
     scores = adjusted(logits, rows)
-    settings = [(0 if sampler.is_greedy(s) else s.temperature, s.top_p, s.min_p) for s in how]
-    keys = draws.keys([each.seed for each in how], [row.index_in_answer for row in rows])
-    return choose(
-        scores,
-        upload(np.array(settings, np.float32), device),
-        _least(scores, [0 if sampler.is_greedy(each) else each.top_k for each in how]),
-        upload(keys.view(np.int64), device),
-    )
+    records = [RECORD.pack(*row.draw, len(row.history) - row.prompt_length) for row in rows]
+    settings = upload(np.frombuffer(bytearray().join(records), np.int64), logits.device)
+    top_ks = {at: row.top_k for at, row in enumerate(rows) if row.top_k}
+    return choose(scores, settings, _least(scores, top_ks) if top_ks else None)
 
 
 def _sample(logits: Tensor, rows: Sequence[Row]) -> list[int | EngineError]:
@@ -38,10 +34,10 @@ def _sample(logits: Tensor, rows: Sequence[Row]) -> list[int | EngineError]:
     return [token if token >= 0 else EngineError(sampler.NO_TOKEN) for token in tokens]
 
 
-def _least(scores: Tensor, top_ks: list[int]) -> Tensor:
-    """Each row's lowest score under its top_k."""
+def _least(scores: Tensor, top_ks: dict[int, int]) -> Tensor:
+    """Each row's lowest score under its top_k, if it has one."""
     least = scores.new_full([len(scores)], -math.inf, dtype=torch.float32)
-    if cut := [(at, k - 1) for at, k in enumerate(top_ks) if 0 < k < scores.shape[1]]:
+    if cut := [(at, k - 1) for at, k in top_ks.items() if k < scores.shape[1]]:
         rows, ranks = upload(np.array(cut), scores.device).unbind(1)
         leaders = scores[rows].topk(max(rank for _, rank in cut) + 1).values
         least[rows] = leaders.gather(1, ranks[:, None])[:, 0].float()

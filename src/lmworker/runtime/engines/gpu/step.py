@@ -39,6 +39,7 @@ class TritonStep:
                 self._partials[kind] = Partials.new(batch.narrow_tokens, query, values)
             partials = self._partials[kind]
             attend(output, query, keys, values, batch.narrow, batch.pages, scale, window, partials)
+        # This comes second, as the merge of a padded step writes zeros to every other row.
         if len(batch.wide):
             attend(output, query, keys, values, batch.wide, batch.pages, scale, window, None)
         return output

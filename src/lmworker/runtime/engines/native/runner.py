@@ -100,7 +100,8 @@ class NativeRunner:
         """The kernels check no index, so this does."""
         ids, positions, tables, pages, blocks, wanted = ([] for _ in Batch._fields)  # type: ignore[var-annotated]
         group = self._weights.attention.group
-        for sequence, start, tokens, outputs in spans:
+        for span in spans:
+            sequence, start, tokens = span.sequence, span.start, span.ids
             first, end = len(ids), len(ids) + len(tokens)
             if len(sequence.pages) < pages_for(start + len(tokens)):
                 raise IndexError("a span runs past its pages")
@@ -110,7 +111,7 @@ class NativeRunner:
             pages += sequence.pages
             for query in range(first * group, end * group, ROWS):
                 blocks.append((query, min(query + ROWS, end * group)))
-            wanted += range(end - outputs, end)
+            wanted += range(end - span.outputs, end)
         if min(ids) < -inlaid or max(ids) >= len(self._weights.embedding):
             raise IndexError("a token id is outside the vocabulary")
         if max(pages) >= self._pool.shape[1]:

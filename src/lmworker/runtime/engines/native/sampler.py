@@ -24,11 +24,12 @@ from lmworker.runtime.engines.native.simd import (
     total,
     where_above,
 )
+from lmworker.runtime.engines.row import Row
 
 _mix = kernel(draws.mix)
 
 
-def sample(logits: torch.Tensor, rows: Sequence[penalties.Row]) -> list[int | EngineError]:
+def sample(logits: torch.Tensor, rows: Sequence[Row]) -> list[int | EngineError]:
     """A token for each row of `logits` [rows, vocabulary], or the fault of that row alone."""
     tokens: list[int | EngineError] = []
     scratch = np.empty(logits.shape[1] + -logits.shape[1] % BLOCK, np.float32)
@@ -40,18 +41,17 @@ def sample(logits: torch.Tensor, rows: Sequence[penalties.Row]) -> list[int | En
     return tokens
 
 
-def _choose(scores: Array, row: penalties.Row, scratch: Array) -> int | EngineError:
+def _choose(scores: Array, row: Row, scratch: Array) -> int | EngineError:
     how = row.sampling
-    is_adjusted, is_greedy = penalties.is_adjusted(row), sampler.is_greedy(how)
-    if is_adjusted or not is_greedy:
+    if row.is_adjusted or not row.is_greedy:
         scratch[: len(scores)], scratch[len(scores) :] = scores, -math.inf
         scores = scratch[: len(scores)]
-    if is_adjusted:
+    if row.is_adjusted:
         penalties.adjust(scores, row)
     token = int(scores.argmax())
     if not math.isfinite(best := float(scores[token])):
         return EngineError(sampler.NO_TOKEN)
-    if is_greedy:
+    if row.is_greedy:
         return token
     top_k = how.top_k if how.top_k < len(scores) else 0
     place = np.uint64(how.seed % 2**64), np.uint64(row.index_in_answer)

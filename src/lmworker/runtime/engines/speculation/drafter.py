@@ -1,12 +1,13 @@
 """Guesses from a smaller model, which draws under the same seed as the large one."""
 
+import functools
 import itertools
 from collections.abc import Mapping
 
 from lmworker.plan import Plan
 from lmworker.runtime.engines.batched.runner import Runner
 from lmworker.runtime.engines.batched.sequence import Sequence, Span
-from lmworker.runtime.engines.penalties import rows_for
+from lmworker.runtime.engines.row import rows_for
 from lmworker.runtime.engines.sampler import Sampler
 from lmworker.runtime.engines.speculation.cost import Cost
 
@@ -35,13 +36,8 @@ class Drafter:
         self, rooms: Mapping[Sequence, int], streams: int, step: Cost
     ) -> tuple[list[Sequence], int]:
         """Which sequences to guess for, and how far. `rooms` is how far each answer may go."""
-        self.rate += max(0, _HOPE - self.rate) / _PATIENCE
-
-        def token_seconds(depth: int) -> float:
-            gained = len(rooms) * sum(self.rate**count for count in range(1, depth + 1))
-            spent = step(streams + len(rooms) * depth) + depth * self.cost(len(rooms))
-            return spent / (streams + gained)
-
+        self.recover()
+        token_seconds = functools.partial(self._token_seconds, len(rooms), streams, step)
         depth = min(range(DEEPEST + 1), key=token_seconds)
         saved = token_seconds(0) - token_seconds(depth)
         chosen = [
@@ -52,6 +48,15 @@ class Drafter:
             and len(sequence.ids) + depth <= self._context_length
         ]
         return chosen, depth
+
+    def pays(self, streams: int, step: Cost) -> bool:
+        """Whether guessing for all of so many streams would be faster than not to."""
+        token_seconds = functools.partial(self._token_seconds, streams, streams, step)
+        return token_seconds(1) < token_seconds(0)
+
+    def recover(self) -> None:
+        """Called once a step, so that a poor rate is tried again in time."""
+        self.rate += max(0, _HOPE - self.rate) / _PATIENCE
 
     def guess(self, plans: Mapping[Sequence, Plan], depth: int) -> dict[Sequence, list[int]]:
         """Guesses for the sequences that it has caught up with. Their pages have the room."""
@@ -82,6 +87,11 @@ class Drafter:
         """Note how a draft fared."""
         for is_right in [True] * kept + [False] * (kept < guessed):
             self.rate += (is_right - self.rate) / _MEMORY
+
+    def _token_seconds(self, drafted: int, streams: int, step: Cost, depth: int) -> float:
+        gained = drafted * sum(self.rate**count for count in range(1, depth + 1))
+        spent = step(streams + drafted * depth) + depth * self.cost(drafted)
+        return spent / (streams + gained)
 
     def _span(self, sequence: Sequence, ids: list[int], is_last: bool) -> Span:
         # Two models with one tokenizer can pad their vocabularies to different sizes.

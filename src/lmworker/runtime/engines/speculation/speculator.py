@@ -17,6 +17,11 @@ MOST_GUESSES = 7
 _LEAST_ODDS = 0.1
 _SURE_ENOUGH = 0.5
 """At these odds, a lookup's free guess is better than the drafter's."""
+_FEW_JOBS = 8
+"""Up to here, the host's work for a step is a small part of the device's."""
+_WORTH_WAITING = 0.15
+"""The hit rate at which fresh guesses for a few jobs gain more than that part."""
+_SEARCHES_A_STEP = 2
 
 
 class Speculator:
@@ -29,14 +34,29 @@ class Speculator:
         self._table, self.cost, self.drafter = table, cost, drafter
         self._lookups: WeakKeyDictionary[Sequence, Lookup] = WeakKeyDictionary()
         self._drafted: dict[Sequence, list[int]] = {}
+        self._copying: set[Sequence] = set()
+        self._searches = 0
         self.guessed = self.kept = 0
+
+    def is_worth_waiting(self, jobs: Mapping[Sequence, Generation]) -> bool:
+        """Whether guessing from the latest tokens beats overlapping the host with the device."""
+        if self.drafter and jobs and self.drafter.pays(len(jobs), self.cost):
+            return True
+        if len(jobs) > _FEW_JOBS:
+            return False
+        hit_rates = 0.0
+        for sequence, job in jobs.items():
+            if job.token_ids:
+                # A grammar often forces the next tokens, but only once it has seen the last.
+                hit_rates += _SURE_ENOUGH if job.matcher else self._lookup(sequence).hit_rate
+        return hit_rates > _WORTH_WAITING * len(jobs)
 
     def extend(self, spans: list[Span], jobs: Mapping[Sequence, Generation]) -> list[Span]:
         """The same step, with guesses after the last token of each answer that has begun."""
         streams = [s.sequence for s in spans if s.outputs and jobs[s.sequence].token_ids]
         if not streams:
             return spans
-        least_odds = max(_LEAST_ODDS, self.cost.per_token * len(streams) / self.cost(len(streams)))
+        least_odds = max(_LEAST_ODDS, self._price(len(streams)))
         guesses, unsure = {}, {}
         for sequence in streams:
             room, lookup = _room(jobs[sequence]), self._lookup(sequence)
@@ -51,11 +71,52 @@ class Speculator:
                 guesses[sequence] = matcher.guesses(guesses[sequence])[:most]
         return [self._with(span, guesses.get(span.sequence, [])) for span in spans]
 
+    def extend_ahead(self, spans: list[Span], jobs: Mapping[Sequence, Generation]) -> list[Span]:
+        """Like `extend`, for a step that is made before the last one's tokens are known.
+
+        The step after it will take its guesses as right, so a wrong one costs that step too. Only
+        a sequence that is copying a passage is sure enough, and only a few are searched for one.
+        """
+        if self.drafter:
+            self.drafter.recover()
+        self._drafted = {}
+        for _ in range(_SEARCHES_A_STEP):
+            self._searches += 1
+            self._watch(spans[self._searches % len(spans)].sequence, jobs)
+        if not self._copying:
+            return spans
+        watched, self._copying = self._copying, set()
+        least_odds = (1 + self._price(len(spans))) / 2
+        for index, span in enumerate(spans):
+            sequence = span.sequence
+            if sequence in watched and (lookup := self._lookup(sequence)).is_copying:
+                self._copying.add(sequence)
+                if sequence.pending:
+                    most = min(sequence.limit - span.end - 1, MOST_GUESSES)
+                    guesses = lookup.guess_ahead(sequence.pending, most, least_odds)
+                    spans[index] = self._with(span, guesses)
+        return spans
+
     def learn(self, span: Span, kept: int) -> None:
         """Note how many of a span's guesses were right."""
+        span.sequence.drafted = min(span.sequence.drafted, span.sequence.computed)
         self.guessed, self.kept = self.guessed + len(span.guesses), self.kept + kept
         if self.drafter and span.sequence in self._drafted:
             self.drafter.learn(len(span.guesses), kept)
+
+    def _price(self, streams: int) -> float:
+        """What a guess costs, as a share of what an ordinary token does."""
+        return self.cost.per_token * streams / self.cost(streams)
+
+    def _watch(self, sequence: Sequence, jobs: Mapping[Sequence, Generation]) -> None:
+        """Follow a sequence token by token from now on, if it has begun to copy."""
+        if not sequence.pending or jobs[sequence].matcher or sequence in self._copying:
+            return
+        if (lookup := self._lookups.get(sequence)) is None:
+            lookup = self._lookups[sequence] = Lookup(sequence.ids)
+        lookup.skip(sequence.ids)
+        if lookup.is_copying:
+            self._copying.add(sequence)
 
     def _lookup(self, sequence: Sequence) -> Lookup:
         if (lookup := self._lookups.get(sequence)) is None:
@@ -80,7 +141,7 @@ class Speculator:
     def _with(self, span: Span, guesses: list[int]) -> Span:
         if not guesses or not self._table.grow(span.sequence, span.end + len(guesses)):
             return span
-        return Span(span.sequence, span.start, span.ids + guesses, 1 + len(guesses))
+        return Span(span.sequence, span.start, span.ids + guesses, 1 + len(guesses), span.source)
 
 
 def _room(job: Generation) -> int:

@@ -3,26 +3,30 @@
 `engines.sampler` explains the method, and `engines.draws` the seed rule.
 """
 
+import struct
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lmworker.runtime.engines.draws import BLOCK
+from lmworker.runtime.engines.draws import BLOCK, GOLDEN
 
+_GOLDEN = tl.constexpr(int(GOLDEN))
 _BLOCKS_AT_ONCE = 32
+RECORD = struct.Struct("<Qfffi")
+"""A row's `Row.draw`, and its token's index in the answer. That is three 64-bit words."""
 
 
-def choose(scores: Tensor, settings: Tensor, least: Tensor, keys: Tensor) -> Tensor:
+def choose(scores: Tensor, settings: Tensor, least: Tensor | None) -> Tensor:
     """The tokens, with -1 for a row whose best score is not finite.
 
-    A row of `settings` is temperature (0 for greedy), top_p and min_p. Scores below a row's
-    `least` are out. `keys` are those of `draws.keys`, as int64.
+    `settings` is a `RECORD` for each row, as int64. Scores below a row's `least` are out.
     """
     rows, size = scores.shape
     tokens = scores.new_empty(rows, dtype=torch.int32)
     _choose[(rows,)](
-        *(tokens, scores, settings, least, keys, scores.stride(0), size),
+        *(tokens, scores, settings, least, scores.stride(0), size),
         BLOCK=BLOCK,
         BLOCKS=_BLOCKS_AT_ONCE,
         num_warps=16,
@@ -36,7 +40,6 @@ def _choose(
     scores: tl.tensor,
     settings: tl.tensor,
     leasts: tl.tensor,
-    keys: tl.tensor,
     stride: int,
     size: int,
     BLOCK: tl.constexpr,
@@ -45,12 +48,19 @@ def _choose(
     row = tl.program_id(0)
     scores += row.to(tl.int64) * stride
     token, best = _best(scores, size, BLOCK * BLOCKS)
-    temperature = tl.load(settings + 3 * row)
+    record = settings + 3 * row
+    floats = record.to(tl.pointer_type(tl.float32))
+    temperature = tl.load(floats + 2)
     if tl.abs(best) == float("inf"):
         token = tl.full([], -1, tl.int32)
     elif temperature > 0:
-        top_p, min_p = tl.load(settings + 3 * row + 1), tl.load(settings + 3 * row + 2)
-        key, least = tl.load(keys + row).to(tl.uint64, bitcast=True), tl.load(leasts + row)
+        top_p, min_p = tl.load(floats + 3), tl.load(floats + 4)
+        seed = tl.load(record).to(tl.uint64, bitcast=True)
+        index = (tl.load(record + 2) >> 32).to(tl.uint64)
+        key = _mix(_mix(seed + _GOLDEN) + index * _GOLDEN)  # as `draws.keys`
+        least = tl.full([], -float("inf"), tl.float32)
+        if leasts is not None:
+            least = tl.load(leasts + row)
         floor, attempt = tl.full([], -float("inf"), tl.float32), tl.zeros([], tl.int32)
         token, mass = _race(
             scores, size, best, temperature, least, floor, key, attempt, BLOCK, BLOCKS
@@ -125,8 +135,12 @@ def _weights(
 
 @triton.jit
 def _exponential(key: tl.tensor, attempt: tl.tensor, place: tl.tensor) -> tl.tensor:
-    word = key + ((attempt.to(tl.uint64) << 32) + place.to(tl.uint64) + 1) * 0x9E3779B97F4A7C15
+    bits = _mix(key + ((attempt.to(tl.uint64) << 32) + place.to(tl.uint64) + 1) * _GOLDEN) >> 12
+    return (-tl.log((bits.to(tl.float64) + 0.5) * 2.0**-52)).to(tl.float32)
+
+
+@triton.jit
+def _mix(word: tl.tensor) -> tl.tensor:
     word = (word ^ (word >> 30)) * 0xBF58476D1CE4E5B9
     word = (word ^ (word >> 27)) * 0x94D049BB133111EB
-    bits = (word ^ (word >> 31)) >> 12
-    return (-tl.log((bits.to(tl.float64) + 0.5) * 2.0**-52)).to(tl.float32)
+    return word ^ (word >> 31)

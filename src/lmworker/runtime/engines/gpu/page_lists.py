@@ -1,0 +1,77 @@
+"""Each sequence's list of pages, kept on the device from step to step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from lmworker.runtime.devices import upload
+from lmworker.runtime.engines.batched.pages import pages_for
+from lmworker.runtime.engines.batched.sequence import Span
+from lmworker.settings.worker import MOST_JOBS
+
+_ENTRIES = 2**22
+_MOST_LISTS = 2 * MOST_JOBS
+_SPARE = 64
+"""How many pages a list can gain before it moves."""
+UNUSED_ENTRY = 0
+"""No list has it, so padding can write there."""
+
+
+@dataclass(slots=True)
+class _Copy:
+    original: list[int]
+    """The sequence's own list. That only grows, and preemption replaces it."""
+    offset: int
+    room: int
+    tokens: int = 0
+    """The device has the pages of this many tokens."""
+
+
+class PageLists:
+    """A step enters the pages that it writes to by itself, so the host sends only a cached prefix.
+
+    Lists are laid end to end and never freed. Once there are too many, all start afresh.
+    """
+
+    def __init__(self, pages: int, device: torch.device) -> None:
+        self._pages = pages
+        self.entries = torch.zeros(_ENTRIES, dtype=torch.int32, device=device)
+        self._copies: dict[int, _Copy] = {}
+        """By the `id` of the original, which no other list can have while its copy holds it."""
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget what the device has, as after a step that did not run."""
+        self._copies.clear()
+        self._end = UNUSED_ENTRY + 1
+
+    def place(self, spans: list[Span]) -> list[int]:
+        """Where each span's list starts in `entries`. The step must run, or `clear` be called."""
+        for _ in range(2):
+            if offsets := self._try_to_place(spans):
+                return offsets
+            self.clear()
+        raise MemoryError("the step's sequences have too many pages between them")
+
+    def _try_to_place(self, spans: list[Span]) -> list[int] | None:
+        offsets = []
+        for span in spans:
+            pages = span.sequence.pages
+            copy = self._copies.get(id(pages))
+            if copy is None or len(pages) > copy.room:
+                copy = self._copies[id(pages)] = _Copy(pages, self._end, len(pages) + _SPARE)
+                self._end += copy.room
+                if self._end > _ENTRIES or len(self._copies) > _MOST_LISTS:
+                    return None
+            if span.start > copy.tokens:
+                self._send(pages[: pages_for(span.start)], copy.offset)
+            copy.tokens = span.start + len(span.ids)
+            offsets.append(copy.offset)
+        return offsets
+
+    def _send(self, pages: list[int], offset: int) -> None:
+        if max(pages) >= self._pages:
+            raise IndexError("a page is outside the pool")
+        sent = upload(np.array(pages, np.int32), self.entries.device)
+        self.entries[offset : offset + len(pages)] = sent

@@ -1,0 +1,195 @@
+"""Working a step ahead changes no answer.
+
+The model is a toy whose logits follow from what its pages hold, so a wrong id, position or page
+anywhere in a sequence's past shows in the answer.
+"""
+
+import zlib
+from array import array
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lmworker import EngineError
+from lmworker.answer import Answer
+from lmworker.plan import Plan, Sampling
+from lmworker.runtime.engines.batched.engine import BatchedEngine
+from lmworker.runtime.engines.batched.pages import PAGE, PageTable, pages_for
+from lmworker.runtime.engines.batched.runner import Overlap
+from lmworker.runtime.engines.batched.scheduler import Scheduler
+from lmworker.runtime.engines.batched.supplies import Supplies
+from lmworker.runtime.engines.row import rows_for
+from lmworker.runtime.engines.sampler import sample
+from lmworker.runtime.engines.speculation.cost import Cost
+from lmworker.runtime.engines.speculation.speculator import Speculator
+from lmworker.runtime.facts import ModelFacts
+from lmworker.runtime.generation import Generation
+from lmworker.runtime.runtime import Runtime
+from lmworker.testing.model import END, ByteRenderer
+
+LETTERS = b"abc"
+
+
+def logits_after(ids):
+    """It mostly goes on through a, b, c, a..., which makes guesses, and now and then does not."""
+    noise = zlib.crc32(array("q", ids))
+    scores = torch.full([END + 1], -9.0 - noise % 7 / 7)
+    scores[LETTERS[(ids[-1] + (noise % 13 == 0)) % 3]] = 3
+    scores[END] = 4 if noise % 97 == 0 else -9
+    return scores
+
+
+class Toy:
+    def __init__(self, failing_steps=()):
+        self.failing_steps, self.steps, self.steps_ahead = failing_steps, 0, 0
+
+    def allocate(self, pages):
+        self.pool = np.full((pages, PAGE), -1)
+
+    def feed(self, tokens):
+        self.sampled = tokens.tolist()
+
+    def run(self, spans):
+        self.steps += 1
+        if self.steps in self.failing_steps and len(spans) > 1:
+            self.failing_steps = ()
+            raise torch.OutOfMemoryError
+        self.steps_ahead += any(span.source >= 0 for span in spans)
+        rows = [torch.zeros(0, END + 1)]
+        for span in spans:
+            ids, pages = list(span.ids), span.sequence.pages
+            if span.source >= 0:
+                ids[0] = self.sampled[span.source]
+            for position, token in enumerate(ids, span.start):
+                self.pool[pages[position // PAGE], position % PAGE] = token
+            held = self.pool[pages].ravel().tolist()
+            ends = range(span.end - span.outputs + 1, span.end + 1)
+            rows += [logits_after(held[:end])[None] for end in ends]
+        return torch.cat(rows)
+
+
+def start(logits, rows):
+    return torch.tensor([-1 if isinstance(t, EngineError) else t for t in sample(logits, rows)])
+
+
+def build(runner, pages, step_tokens=64, guesses=True):
+    table = PageTable(pages)
+    speculator = Speculator(table, Cost(1, 0.001), None) if guesses else None
+    parts = runner, sample, Scheduler(table, step_tokens), speculator
+    supplies, overlap = Supplies(runner, table, None), Overlap(start, runner.feed)
+    return BatchedEngine(*parts, 8, 200, {}, supplies, overlap)
+
+
+@pytest.fixture(scope="module")
+def runtime():
+    facts = ModelFacts("toy", "toy", "cpu", "float32", END + 1, frozenset([END]))
+    return Runtime(facts, ByteRenderer(), build(Toy(), 1))
+
+
+def token_by_token(job):
+    ids = job.plan.prompt_ids + job.token_ids
+    while not job.over:
+        [token] = sample(logits_after(ids)[None], rows_for(job.plan, ids, (), job.matcher))
+        job.add(token)
+        ids.append(token)
+    return job
+
+
+def drive(engine, on_step):
+    """Run until the engine has nothing to do. `on_step` says whether more jobs will come."""
+    steps = iter(range(10_000))
+
+    def step():
+        is_idle = not (engine.scheduler.running or engine.scheduler.waiting)
+        if not on_step(next(steps)) and is_idle and engine._queue.empty():
+            engine.stop()
+        elif is_idle:
+            engine._queue.put(None)  # or it would wait for a job
+
+    engine._queue.put(None)
+    engine.run(step)
+
+
+FIELDS = [
+    *({}, {"ignore_eos": True}, {"temperature": 3, "top_p": 0.9}, {"stop": "ac"}),
+    *({"frequency_penalty": 1.5}, {"no_repeat_ngram_size": 9}, {"logprobs": 1}),
+    {"regex": "(abcab|c)+"},
+]
+JOBS = st.fixed_dictionaries(
+    {
+        "prompt": st.integers(1, 14).map(lambda count: list(LETTERS * count)),
+        "fields": st.sampled_from(FIELDS),
+        "tokens": st.integers(1, 70),
+        "taken_over_at": st.sampled_from([0, 0, 5]),
+        "arrives": st.integers(0, 12),
+        "cancelled": st.none() | st.integers(13, 30),
+    }
+)
+
+
+@given(
+    jobs=st.lists(JOBS, min_size=1, max_size=6),
+    spare_pages=st.sampled_from([0, 1, 3, 40]),
+    step_tokens=st.sampled_from([3, 64]),
+    waits=st.lists(st.booleans(), max_size=40),
+    failing_steps=st.sets(st.integers(1, 30), max_size=3),
+)
+@settings(max_examples=120)
+def test_every_answer_is_the_one_that_comes_token_by_token(
+    runtime, jobs, spare_pages, step_tokens, waits, failing_steps
+):
+    pages = max(pages_for(len(job["prompt"]) + job["tokens"]) for job in jobs) + spare_pages
+    engine = build(Toy(failing_steps), pages, step_tokens)
+    engine.speculator.is_worth_waiting = lambda _: waits.pop() if waits else False
+    expected, found = [], []
+    for seed, job in enumerate(jobs):
+        request = {"prompt": job["prompt"], "max_tokens": job["tokens"], "temperature": 0}
+        plan = runtime.plan({**request, "seed": seed, **job["fields"]})
+        expected.append(token_by_token(runtime.generation(plan)))
+        found.append(runtime.generation(plan))
+        found[-1].replay(Answer(token_ids=expected[-1].token_ids[:-1][: job["taken_over_at"]]))
+
+    def on_step(step):
+        for job, generation in zip(jobs, found, strict=True):
+            if step == job["arrives"]:
+                engine.submit(generation)
+            if step == job["cancelled"]:
+                generation.end("cancelled")
+        return step < 13
+
+    drive(engine, on_step)
+    for one, other in zip(found, expected, strict=True):
+        if one.cause == "cancelled":
+            assert one.token_ids == other.token_ids[: len(one.token_ids)]
+        else:
+            assert (one.token_ids, one.cause) == (other.token_ids, other.cause)
+    assert engine.scheduler.table.free == pages
+
+
+def copying(count):
+    plan = {"model": "toy", "prompt_ids": list(LETTERS * 9), "max_tokens": 150}
+    return [
+        Generation(Plan(**plan, sampling=Sampling(seed=n)), ByteRenderer()) for n in range(count)
+    ]
+
+
+def finish(engine, jobs):
+    for job in jobs:
+        engine.submit(job)
+    drive(engine, lambda _: False)
+
+
+def test_every_step_after_the_prompt_is_launched_ahead_and_none_past_the_last_token():
+    finish(build(toy := Toy(), 20, guesses=False), copying(1))
+    assert (toy.steps, toy.steps_ahead) == (150, 149)
+
+
+def test_a_few_jobs_that_copy_wait_for_fresh_guesses_and_many_guess_ahead():
+    finish(build(few := Toy(), 200), copying(1))
+    assert few.steps_ahead < 20 < few.steps < 75
+    finish(engine := build(many := Toy(), 200), copying(12))
+    assert many.steps_ahead > 0.8 * many.steps
+    assert 0 < engine.speculator.kept < engine.speculator.guessed
