@@ -70,6 +70,34 @@ def test_a_misspelt_variable_or_argument_is_not_ignored(monkeypatch):
         monkeypatch.delenv(f"LMWORKER_{typed}")
 
 
+def service_links(service, address):
+    """The variables that Kubernetes gives a pod for a service with one port, named http."""
+    host, port = address.rsplit(":", 1)
+    links = {"SERVICE_HOST": host, "SERVICE_PORT": port, "SERVICE_PORT_HTTP": port}
+    links |= {"PORT": f"tcp://{address}", f"PORT_{port}_TCP": f"tcp://{address}"}
+    for part, value in {"PROTO": "tcp", "PORT": port, "ADDR": host}.items():
+        links[f"PORT_{port}_TCP_{part}"] = value
+    start = service.upper().replace("-", "_")
+    return {f"{start}_{name}": value for name, value in links.items()}
+
+
+@pytest.mark.parametrize("address", ["10.0.0.1:8000", "[fd00::1]:80"])
+@pytest.mark.parametrize(
+    "role", ["", "-gateway", "-flower", "-metrics", "-redis", "-gateways", "-gateway-2", "-metric"]
+)
+def test_the_variables_of_a_kubernetes_service_change_nothing(monkeypatch, role, address):
+    for variable, value in service_links(f"lmworker{role}", address).items():
+        monkeypatch.setenv(variable, value)
+    check_environment()
+    assert UpSettings.load({}).model_fields_set == set()
+
+
+def test_a_port_that_is_wrong_in_another_way_is_still_refused(monkeypatch):
+    monkeypatch.setenv("LMWORKER_GATEWAY_PORT", "http://localhost:8000")
+    with pytest.raises(ConfigError, match="gateway_port: "):
+        UpSettings.load({})
+
+
 def test_a_child_process_gets_the_same_settings(monkeypatch):
     settings = Settings.load({"lease": 2.5, "prefix_cache": False, "chat_template": "a b.jinja"})
     for name, value in settings.as_environment().items():

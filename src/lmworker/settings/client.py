@@ -10,7 +10,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from lmworker.errors import ConfigError
-from lmworker.settings.sources import ENV_PREFIX, read_environment, read_toml, unknown
+from lmworker.settings.sources import (
+    ENV_PREFIX,
+    own_variables,
+    read_environment,
+    read_toml,
+    unknown,
+)
 
 Count = Annotated[int, Field(ge=1, le=10**12)]
 Seconds = Annotated[float, Field(ge=0, le=1e9)]
@@ -127,9 +133,9 @@ def all_names(kind: type[ClientSettings] = ClientSettings) -> set[str]:
 def check_environment() -> None:
     """Refuse a variable that looks like a misspelt setting. Others may be the user's own."""
     names = all_names()
-    for variable in os.environ:
+    for variable in own_variables():
         name = variable.removeprefix(ENV_PREFIX).lower()
-        if variable.startswith(ENV_PREFIX) and name not in names:
+        if name not in names:
             swapped = [known for known in names if sorted(known) == sorted(name)]
             for close in swapped or difflib.get_close_matches(name, names, 1, cutoff=0.85):
                 raise ConfigError(

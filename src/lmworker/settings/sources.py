@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Collection
 from pathlib import Path
@@ -12,6 +13,11 @@ import webencodings
 from lmworker.errors import ConfigError
 
 ENV_PREFIX = "LMWORKER_"
+
+_LINK_NAME = re.compile(
+    r".+_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)"
+)
+_LINK_ADDRESS = re.compile(r"(tcp|udp|sctp)://\S+:\d+")
 
 
 def read_text(path: Path) -> str:
@@ -25,9 +31,29 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def is_service_link(variable: str, value: str) -> bool:
+    """Whether a variable is one that Kubernetes, or a Docker link, sets to say where a service is.
+
+    A service named lmworker-gateway gives every pod `LMWORKER_GATEWAY_PORT=tcp://10.0.0.1:8000`.
+    """
+    if variable.endswith("_PORT") and _LINK_ADDRESS.fullmatch(value):
+        return True
+    return _LINK_NAME.fullmatch(variable) is not None
+
+
+def own_variables() -> dict[str, str]:
+    """The `LMWORKER_*` variables, apart from those that a platform has set."""
+    return {
+        variable: value
+        for variable, value in os.environ.items()
+        if variable.startswith(ENV_PREFIX) and not is_service_link(variable, value)
+    }
+
+
 def read_environment(names: Collection[str]) -> dict[str, str]:
     """An empty variable is an unset one: Compose passes `${NAME:-}` that way."""
-    found = {name: os.environ.get(ENV_PREFIX + name.upper()) for name in names}
+    variables = own_variables()
+    found = {name: variables.get(ENV_PREFIX + name.upper()) for name in names}
     return {name: value for name, value in found.items() if value}
 
 
