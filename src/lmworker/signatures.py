@@ -1,7 +1,9 @@
 """lmworker's tasks as signatures of your own Celery app, for chains, groups and chords."""
 
 import inspect
-from collections.abc import Mapping
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, Unpack
 
 from celery import Celery, Signature, chord
@@ -9,6 +11,8 @@ from celery import Celery, Signature, chord
 from lmworker import requests
 from lmworker.errors import ConfigError, InvalidRequest
 from lmworker.images import with_files_read
+from lmworker.journal.layout import Layout
+from lmworker.journal.message import LAYOUT
 from lmworker.journal.queue import Queue
 from lmworker.settings import ClientSettings
 from lmworker.validation import validate, validate_partial
@@ -17,6 +21,8 @@ __all__ = ["Signatures"]
 
 _Work = TypeVar("_Work", bound=Signature)
 _AS_CELERY_HAS_IT = {"job_id": "task_id", "priority": "priority", "expires": "expires"}
+_JSON = {"json", "application/json"}
+_PICKLE = {"pickle", "application/x-python-serialize"}
 
 
 class Signatures:
@@ -24,9 +30,7 @@ class Signatures:
 
     def __init__(self, app: Celery, queue: str | None = None, **settings: Any) -> None:
         self._app, self._settings = app, ClientSettings.load({"queue": queue, **settings})
-        for name in ("broker_transport_options", "result_backend_transport_options"):
-            if (app.conf.get(name) or {}).get("global_keyprefix"):
-                raise ConfigError(f"{name}: workers cannot see keys with a global_keyprefix")
+        _check_configuration(app)
 
     def generate(self, **fields: Unpack[requests.EnqueueFields]) -> Signature:
         """With no `prompt` or `messages`, it takes its parent's result for them."""
@@ -61,12 +65,14 @@ class Signatures:
         An lmworker worker sends the next task, and it does not know your `task_routes`.
         """
         body = [work.body] if isinstance(work, chord) and work.body else []
-        if work.subtask_type or work.task.startswith("lmworker."):
+        if work.subtask_type or _is_ours(work):
             for holder in (work, *body):
                 for errback in _linked(holder, "link_error"):
                     self._check_errback(errback)
+        for follower in _sent_by_lmworker(work):
+            self._choose_serializer(follower)
         linked = [*_linked(work, "link"), *_linked(work, "link_error")]
-        for part in (*getattr(work, "tasks", ()), *body, *linked):
+        for part in (*_members(work), *body, *linked):
             self.route(part)
         if not (work.subtask_type or work.options.get("queue")):
             task = self._app.tasks.get(work.task)
@@ -74,6 +80,17 @@ class Signatures:
             found = self._app.amqp.router.route(own, work.task, work.args, work.kwargs, task)
             work.set(queue=found["queue"].name)
         return work
+
+    def _choose_serializer(self, follower: Signature) -> None:
+        """A worker sends JSON unless it is told otherwise, and the app may not accept that."""
+        accepted = set(self._app.conf.accept_content or _JSON)
+        if _is_ours(follower) or accepted & _JSON:
+            return
+        if not accepted & _PICKLE:
+            raise ConfigError(
+                f"accept_content: add 'json', as an lmworker worker will send {follower.task}"
+            )
+        follower.set(serializer="pickle")
 
     def _check_errback(self, errback: Signature) -> None:
         """Celery passes a request, an error and a traceback only within the worker that failed."""
@@ -92,9 +109,71 @@ class Signatures:
 
     def _signature(self, method: str, kwargs: Mapping[str, Any], more: dict[str, Any]) -> Signature:
         task = f"lmworker.{method}"
-        options = {"queue": Queue(self._settings.queue).lane_for(task).name, "serializer": "json"}
+        queue = Queue(self._settings.queue).lane_for(task)
+        options: dict[str, Any] = {"queue": queue.name, "serializer": "json"}
         options |= {"argsrepr": "()", "kwargsrepr": "(hidden)"}  # from any monitor of the app's
+        if self._app.conf.task_compression:
+            # A message cannot turn the app's compression off, and a worker lacks some methods.
+            options["compression"] = "gzip"
+        layout = Layout.from_options(self._app.conf.broker_transport_options or {})
+        if layout != Layout():
+            options["headers"] = {LAYOUT: layout.as_options()}
         return Signature(task, (), dict(kwargs), options | more, app=self._app)
+
+
+def _check_configuration(app: Celery) -> None:
+    for name in ("broker_transport_options", "result_backend_transport_options"):
+        if (app.conf.get(name) or {}).get("global_keyprefix"):
+            raise ConfigError(f"{name}: workers cannot see keys with a global_keyprefix")
+    if app.conf.task_protocol != 2:
+        raise ConfigError("task_protocol: workers accept only Celery's protocol 2")
+    # This is no error, since an app need not read the results through Celery.
+    if app.conf.result_backend and app.conf.result_serializer != "json":
+        warnings.warn(
+            f"result_serializer: lmworker's results are JSON, which this app would decode as "
+            f"{app.conf.result_serializer}; set it to 'json', or read them with Client.job(id)",
+            stacklevel=3,
+        )
+
+
+def _is_ours(work: Signature) -> bool:
+    return bool(work.task.startswith("lmworker."))
+
+
+def _sent_by_lmworker(work: Signature) -> Iterator[Signature]:
+    """The tasks that come straight after one of ours, at the top level of a workflow."""
+    steps = [(work, each) for name in ("link", "link_error") for each in _linked(work, name)]
+    if work.subtask_type == "chain":
+        steps += itertools.pairwise(work.tasks)
+    elif isinstance(work, chord) and work.body:
+        steps += [(part, work.body) for part in _members(work)]
+    for before, after in steps:
+        if any(_is_ours(task) for task in _last_tasks(before)):
+            yield from _first_tasks(after)
+
+
+def _first_tasks(work: Signature) -> Iterator[Signature]:
+    if not work.subtask_type:
+        yield work
+        return
+    parts = _members(work)
+    for part in parts[:1] if work.subtask_type == "chain" else parts:
+        yield from _first_tasks(part)
+
+
+def _last_tasks(work: Signature) -> Iterator[Signature]:
+    if not work.subtask_type:
+        yield work
+        return
+    parts = [work.body] if isinstance(work, chord) and work.body else _members(work)
+    for part in parts[-1:] if work.subtask_type == "chain" else parts:
+        yield from _last_tasks(part)
+
+
+def _members(work: Signature) -> list[Signature]:
+    """The steps of a chain, or the tasks of a group or of a chord's header."""
+    tasks = getattr(work, "tasks", ())
+    return list(getattr(tasks, "tasks", tasks))
 
 
 def _linked(work: Signature, option: str) -> list[Signature]:

@@ -100,10 +100,9 @@ def test_a_failed_text_task_raises_its_code_and_writes_no_events(served, app):
     assert not served.redis.keys(f"*:job:{sent.id}*")
 
 
-@pytest.mark.parametrize("options", [{"serializer": "pickle"}, {"compression": "gzip"}])
-def test_only_plain_json_is_accepted(served, app, options):
-    sent = send(app, prompt="x", options=options)
-    with pytest.raises(Exception, match="only uncompressed JSON"):
+def test_only_json_is_accepted(served, app):
+    sent = send(app, prompt="x", options={"serializer": "pickle"})
+    with pytest.raises(Exception, match="serializer: only JSON"):
         sent.get(timeout=10)
     sound(served.redis, sent.id)
 

@@ -24,6 +24,11 @@ def ask(text):
     return f"say:{text}"
 
 
+@app.task(name="answer")
+def answer(text):
+    return {"text": text}
+
+
 @app.task(name="note")
 def note(value, key):
     app.backend.client.set(key, value if isinstance(value, str) else value["text"])

@@ -48,6 +48,8 @@ def test_workflows_cross_between_the_two_apps(fleet, client, redis, monkeypatch)
     assert [answer["text"] for answer in group(each()).delay().get(timeout=30)] == ["0", "1", "2"]
     for work in (chord(each(), join.s()), group(each()) | join.s()):
         assert lm.route(work).delay().get(timeout=30) == ["0", "1", "2"]
+    mixed = chord([lm.generate(prompt="say:0"), app.tasks["answer"].s("1")], join.s())
+    assert lm.route(mixed).delay().get(timeout=30) == ["0", "1"]
 
     good, bad = lm.generate(prompt="say:well"), lm.generate(prompt="!fail", job_id="bad")
     good.link(note.s("good")), bad.link_error(note.s("bad"))

@@ -5,14 +5,23 @@ between, or that was frozen with a BRPOP pending, takes the message with it. Her
 does both. The lists are kombu's own, so any Celery client can fill them.
 """
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from lmworker.journal.layout import (
+    DEFAULT_SEPARATOR,
+    PRIORITIES,
+    Layout,
+    bindings_key,
+    separators_in,
+)
 from lmworker.journal.message import NEED_THE_ENGINE, generate_headers
 from lmworker.journal.steps import Command, Op, Script, milliseconds
 
 _PAGE = 200
+_LAYOUT = Layout()
 
 
 @dataclass(frozen=True)
@@ -33,12 +42,26 @@ class Queue:
     @property
     def lists(self) -> list[str]:
         """The lists, most urgent first."""
-        return [self.list_for(priority) for priority in (0, 3, 6, 9)]
+        return [self.list_for(priority) for priority in _LAYOUT.steps]
 
     def list_for(self, priority: int) -> str:
         """The list in which kombu keeps a priority."""
-        step = priority // 3 * 3
-        return f"{self.name}\x06\x16{step}" if step else self.name
+        return _LAYOUT.list_for(self.name, priority)
+
+    def adopt(self, more_separators: Iterable[str] = ()) -> Op[None]:
+        """Move here the messages that apps with their own `sep` or `priority_steps` have sent."""
+        bindings = yield Command(["SMEMBERS", bindings_key(self.name)])
+        separators = {DEFAULT_SEPARATOR, *more_separators, *separators_in(bindings, self.name)}
+        sent_here = f'"routing_key": {json.dumps(self.name)}'
+        moves = []
+        for separator in separators:
+            # No queue's name has the default separator, so such a list can only be ours.
+            mark = "" if separator == DEFAULT_SEPARATOR else sent_here
+            for step in PRIORITIES[1:]:
+                source, target = f"{self.name}{separator}{step}", self.list_for(step)
+                if source != target:
+                    moves += [source, target, mark]
+        yield Script("adopt", moves)
 
     def depth(self) -> Op[int]:
         """How many messages are waiting."""
@@ -74,6 +97,7 @@ class Queue:
 
     def jobs(self, key_prefix: str) -> Op[list[dict[str, Any]]]:
         """The headers of every generate job that is waiting or taken."""
+        yield from self.adopt()
         found: list[dict[str, Any] | None] = []
         # Messages move from a list's start to its end and then to the taken set. Reading in
         # that order can meet one twice, but cannot miss it.

@@ -8,9 +8,12 @@ from typing import Any
 
 import redis
 from kombu.transport import redis as stock
+from kombu.utils.json import dumps
 
 from lmworker.journal.address import Address
+from lmworker.journal.layout import Layout, bindings_key, separators_in, split_binding
 from lmworker.journal.link import connect
+from lmworker.worker.delivery import current_delivery
 
 # Celery sends its broker settings to any monitor as JSON, so they hold only a key into this.
 _ADDRESSES: dict[str, Address] = {}
@@ -38,6 +41,49 @@ class _Channel(stock.Channel):
         self.keyprefix_fanout: str = self.keyprefix_fanout.format(db=database)
         self._owner = connect(redis, address, decode=False)
         return self._owner.connection_pool
+
+    def get_table(self, exchange: str) -> list[tuple[str, ...]]:
+        """kombu fails on a binding with another `sep`, such as that app's queue for replies."""
+        table: list[tuple[str, ...]] = []
+        for row in super().get_table(exchange):
+            if len(row) == 3:
+                table.append(row)
+            elif parts := split_binding(row[0]):
+                routing_key, _, queue = parts
+                table.append((routing_key, "", queue))
+        return table
+
+    def _queue_bind(self, exchange: str, routing_key: str, pattern: str, queue: str) -> None:
+        # The app's own kombu would fail in the same way on a binding of ours.
+        if self._foreign_layout(queue) is None:
+            super()._queue_bind(exchange, routing_key, pattern, queue)
+
+    def _put(self, queue: str, message: dict[str, Any], **options: Any) -> None:
+        """Put the next task of a workflow on a list that its workers read."""
+        is_ours = str(message["headers"].get("task")).startswith("lmworker.")
+        layout = None if is_ours else self._foreign_layout(queue)
+        if layout is None:
+            super()._put(queue, message, **options)
+            return
+        priority = self._get_message_priority(message, reverse=False)
+        with self.conn_or_acquire() as client:
+            client.lpush(layout.list_for(queue, priority), dumps(message))
+
+    def _foreign_layout(self, queue: str) -> Layout | None:
+        """The layout of the app whose task this thread serves, if it is known to differ."""
+        delivery = current_delivery.get(None)
+        if delivery is None:
+            return None
+        if delivery.layout:
+            return delivery.layout
+        with self.conn_or_acquire() as client:
+            bindings = [
+                each.decode(errors="replace") for each in client.smembers(bindings_key(queue))
+            ]
+        if separators_in(bindings, queue) - {self.sep}:
+            # A stock client does not say which steps it has. Its workers do read the first list.
+            return Layout(steps=(0,))
+        return None
 
     def _basic_cancel(self, consumer_tag: str) -> None:
         # After a malformed control message, kombu puts this off until Celery has closed the

@@ -10,9 +10,11 @@ from typing import Any
 from kombu.message import Message
 
 from lmworker.errors import Error, InvalidRequest, TooLarge
-from lmworker.journal.message import GENERATE
+from lmworker.journal.layout import Layout
+from lmworker.journal.message import GENERATE, LAYOUT
 from lmworker.requests import CALLS, JOB_ID
 from lmworker.settings import Settings
+from lmworker.worker.compression import expand
 
 # JSON's escapes can triple a text, Base64 adds a third, and a chain's other tasks come along.
 _BODY_PER_REQUEST_BYTE = 5
@@ -40,6 +42,11 @@ class Delivery:
             envelope = json.loads(text)
             self.headers: dict[str, Any] = dict(envelope["headers"])
             self.properties: dict[str, Any] = dict(envelope["properties"])
+            is_protocol_1 = "task" not in self.headers
+            if is_protocol_1:
+                # Its name is in a body that may be pickled. As a job, its failure reaches both
+                # Celery's result and any reader of its events.
+                self.headers = {"task": GENERATE, "id": self.properties["correlation_id"]}
             self.task, self.task_id = str(self.headers["task"]), str(self.headers["id"])
         except (ValueError, LookupError, TypeError, RecursionError):
             raise InvalidRequest("it is not a task in Celery's message protocol 2") from None
@@ -49,6 +56,9 @@ class Delivery:
         self._embed: dict[str, Any] = {}
         self.eta = self.expires = None
         self.refusal: Error | None = None
+        if is_protocol_1:
+            self.refusal = InvalidRequest("task_protocol: only Celery's protocol 2 is accepted")
+            return
         try:
             self._read_body(envelope, settings)
             self.eta, self.expires = self._time("eta"), self._time("expires")
@@ -61,6 +71,14 @@ class Delivery:
         limits = self.headers.get("timelimit")
         given = limits if isinstance(limits, list) else []
         return min((s for s in given if isinstance(s, int | float) and 0 < s < 1e9), default=None)
+
+    @property
+    def layout(self) -> Layout | None:
+        """How the sender's app names its lists, if the message says so."""
+        try:
+            return Layout.from_options(self.headers[LAYOUT])
+        except (KeyError, AttributeError, TypeError, ValueError, OverflowError):
+            return None
 
     def for_celery(self, shown: str) -> Message:
         """The message with `shown` for its arguments, which Celery puts in its logs and events."""
@@ -91,15 +109,12 @@ class Delivery:
 
     def _read_body(self, envelope: dict[str, Any], settings: Settings) -> None:
         kind, body = envelope.get("content-type"), envelope.get("body", "")
-        if kind != "application/json" or self.headers.get("compression"):
+        if kind != "application/json":
             raise InvalidRequest(
-                f"serializer: only uncompressed JSON is accepted, and this is {str(kind)[:64]!a}"
+                f"serializer: only JSON is accepted, and this is {str(kind)[:64]!a}"
             )
-        limit = settings.max_request_bytes
         try:
-            if len(body) > limit * _BODY_PER_REQUEST_BYTE + _BODY_SLACK:
-                raise TooLarge(f"the request is larger than {limit} bytes (max_request_bytes)")
-            args, kwargs, embed = json.loads(base64.b64decode(body))
+            args, kwargs, embed = json.loads(self._decode(body, settings.max_request_bytes))
             self.args, self.kwargs, self._embed = [*args], {**kwargs}, {**(embed or {})}
         except RecursionError:
             raise TooLarge(
@@ -109,6 +124,18 @@ class Delivery:
             raise InvalidRequest(
                 "the message's body is not [args, kwargs, embed] in JSON"
             ) from None
+
+    def _decode(self, body: str, limit: int) -> bytes:
+        too_large = TooLarge(f"the request is larger than {limit} bytes (max_request_bytes)")
+        most_bytes = limit * _BODY_PER_REQUEST_BYTE + _BODY_SLACK
+        if len(body) > most_bytes:
+            raise too_large
+        decoded = base64.b64decode(body)
+        if method := self.headers.get("compression"):
+            decoded = expand(decoded, str(method), most_bytes + 1)
+        if len(decoded) > most_bytes:
+            raise too_large
+        return decoded
 
     def _time(self, header: str) -> int | None:
         if (text := self.headers.get(header)) is None:

@@ -10,6 +10,7 @@ from lmworker.errors import InvalidRequest, Unavailable
 from lmworker.journal.link import Link
 from lmworker.journal.message import NEED_THE_ENGINE
 from lmworker.journal.queue import Queue
+from lmworker.journal.strays import Strays
 from lmworker.logs import current_job
 from lmworker.settings import Settings
 from lmworker.worker.delivery import Delivery, current_delivery, is_job_id
@@ -18,6 +19,8 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 """A message of priority 0 to 2 wakes the lane. The others are looked for this often."""
+_SWEEP_SECONDS = 0.5
+_SWEEP_AGAIN_SECONDS = 60
 _ROOM_SECONDS = 0.05
 _YIELD_SECONDS = 0.004
 """How long a nearly full worker hangs back, so that an emptier one gets the next job."""
@@ -33,6 +36,8 @@ class Lane:
         self.paused = False
         self._link, self._settings, self._may_take = link, settings, may_take
         self._jobs_queue = Queue(settings.queue)
+        self._strays = Strays(queue, settings)
+        self._next_sweep = 0.0
         self._closed = False
         self._tags: list[str] = []
         self._changed = threading.Condition()
@@ -51,6 +56,8 @@ class Lane:
     def run(self, handle: Callable[[Delivery], None]) -> None:
         """Take messages until closed."""
         while not self._closed:
+            if time.monotonic() >= self._next_sweep:
+                self._sweep()
             try:
                 if tag := self._reserve():
                     self._take(tag, handle)
@@ -66,6 +73,17 @@ class Lane:
         """Whether every task returned in time."""
         with self._changed:
             return self._changed.wait_for(lambda: not self._tags, seconds)
+
+    def _sweep(self) -> None:
+        """A Redis user who may not run SCAN, say, still gets the queue's own lists served."""
+        try:
+            for task_id in self._link.run(self._strays.sweep()):
+                log.warning("Task %r failed: its app sets a global_keyprefix", task_id)
+        except Unavailable as error:
+            log.warning("Cannot look for stray tasks of %s: %s", self.queue.name, error.message)
+            self._next_sweep = time.monotonic() + _SWEEP_AGAIN_SECONDS
+        else:
+            self._next_sweep = time.monotonic() + _SWEEP_SECONDS
 
     def _reserve(self) -> str | None:
         with self._changed:
