@@ -42,6 +42,10 @@ class ReplyShape(BaseModel):
     calls: str | None = None
     """The name of the calls' format."""
     calls_follow_text: bool = True
+    is_single_call: bool = False
+    """The answer ends after its first call."""
+    space_can_stop: bool = False
+    """White space counts for stop strings at once, though a call after it would drop it."""
     is_strict: bool = False
     """A grammar holds the calls to the letter of their format."""
     tools: dict[str, dict[str, bool]] = {}
@@ -59,6 +63,8 @@ class Grammar(BaseModel):
     source: str
     json_schema: dict[str, Any] | None = None
     """The same as a schema, for an outside engine, if the whole answer is that JSON."""
+    limits_numbers: bool = False
+    """It has JSON in it, whose numbers may have only so many digits."""
 
 
 class Inset(BaseModel):
@@ -82,6 +88,8 @@ class Plan(BaseModel):
     max_tokens: int
     end_ids: frozenset[int] = frozenset()
     stop: list[str] = []
+    stop_special_tokens: dict[str, int] = {}
+    """The special tokens that stop strings spell, and that the text leaves out."""
     primer: str = ""
     skip_special_tokens: bool = True
     cache_salt: str = ""

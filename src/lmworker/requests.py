@@ -135,6 +135,8 @@ class GenerateFields(ChatFields, SamplingFields, total=False):
         Discriminator(lambda value: "<object>" if isinstance(value, dict) else "<text>"),
     ]
     """auto, none, required, or the name of a tool that must be called."""
+    parallel_tool_calls: bool
+    """Allow several tool calls in one answer (true). False ends the answer after its first."""
     cache: _CacheName
     """A prompt cache to start from, by the name that cache_prefill gave it."""
     cache_trim_tokens: Annotated[int, Field(ge=0)]

@@ -1,6 +1,6 @@
 """What each task returns. Fields from a later release are kept, not refused."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NotRequired, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import TypedDict
@@ -39,6 +39,8 @@ class Alternative(TypedDict):
     token_id: int
     token: str
     logprob: float
+    bytes: NotRequired[list[int]]
+    """What it adds to the text, in UTF-8. Results that an earlier release stored lack this."""
 
 
 class TokenLogprobs(Alternative):

@@ -101,7 +101,7 @@ def test_a_reference_is_never_fetched():
         ({"json_schema": {"x-guidance": {"lenient": True}}}, Unsupported, "x-guidance"),
         ({"regex": "a", "choices": ["a"]}, InvalidRequest, "regex and choices: "),
         ({"regex": "a", "primer": "b"}, InvalidRequest, "primer: "),
-        ({"regex": "a", "stop": "b"}, InvalidRequest, "stop: "),
+        ({"regex": "a", "stop_token_ids": [5]}, InvalidRequest, "stop_token_ids: "),
         ({"regex": "a", "ignore_eos": True}, InvalidRequest, "ignore_eos: "),
         ({"regex": "a" * 2**20}, TooLarge, "regex: .*max_grammar_bytes"),
     ],

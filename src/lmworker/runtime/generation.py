@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from lmworker.answer import Answer
 from lmworker.errors import EngineError, Error, ModelChanged
 from lmworker.plan import Plan
-from lmworker.results import Alternative, FinishReason, TokenLogprobs
+from lmworker.results import FinishReason
 from lmworker.runtime.constraints.matcher import Matcher
+from lmworker.runtime.logprob_entries import logprob_entry
 from lmworker.runtime.renderers.base import Renderer
 from lmworker.runtime.transcript import Transcript
 
@@ -36,7 +37,7 @@ class Generation:
 
     Its state is a function of the plan and the tokens alone, which is why `replay` can
     rebuild it on another worker. Tokens become text as the news is taken, off the engine's
-    thread, unless a stop string could end the answer.
+    thread, unless a stop string or a single tool call could end the answer.
     """
 
     def __init__(self, plan: Plan, renderer: Renderer, matcher: Matcher | None = None) -> None:
@@ -56,7 +57,7 @@ class Generation:
         """Called at its first token and at its end, which readers should get at once."""
         # A plan's fields are slow to read, and these are needed for every token.
         self._end_ids, self._max_tokens = plan.end_ids, plan.max_tokens
-        self._has_stops = bool(plan.stop)
+        self._text_can_end_it = bool(plan.stop or (plan.reply and plan.reply.is_single_call))
         self._transcript = Transcript(plan, renderer)
         self._odds: list[Odds] = []
         self._read = self._taken = 0
@@ -95,7 +96,7 @@ class Generation:
             self.token_ids.append(token)
             if odds:
                 self._odds.append(odds)
-            if self._has_stops:
+            if self._text_can_end_it:
                 self._catch_up()
                 is_complete |= self._transcript.is_stopped
             if is_complete or token in self._end_ids:
@@ -124,7 +125,7 @@ class Generation:
             read, self._transcript.news = self._transcript.news, Answer()
             ids, self._taken = self.token_ids[self._taken :], len(self.token_ids)
             odds, self._odds, cause = self._odds[: len(ids)], [], self.cause
-        logprobs = list(map(self._logprobs, odds))
+        logprobs = [logprob_entry(each, self.plan, self._renderer) for each in odds]
         return News(read.text, ids, read.reasoning, read.tool_calls, logprobs, cause)
 
     def _catch_up(self) -> None:
@@ -140,10 +141,3 @@ class Generation:
         except Exception as error:
             del self.token_ids[self._read :]
             self.over, self.cause = True, EngineError(f"the answer cannot be decoded: {error}")
-
-    def _logprobs(self, odds: Odds) -> TokenLogprobs:
-        chosen, *top = (
-            Alternative(token_id=token, token=self._renderer.spell(token), logprob=logprob)
-            for token, logprob in odds
-        )
-        return {**chosen, "top_logprobs": top}

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, cast
 
-from lmworker.errors import ContextLength, InvalidRequest
+from lmworker.errors import ContextLength, InvalidRequest, TooLarge
 from lmworker.plan import Grammar, Inset, Plan, ReplyShape, Sampling
 from lmworker.requests import CONSTRAINTS, GenerateFields, RenderFields
 from lmworker.runtime.chat.expectation import Expectations
@@ -14,6 +14,7 @@ from lmworker.runtime.constraints import grammar
 from lmworker.runtime.constraints.schemas import closed
 from lmworker.runtime.facts import ModelFacts
 from lmworker.runtime.renderers.base import Renderer
+from lmworker.runtime.stops import MOST_SPECIAL_TOKENS
 from lmworker.tools import Tool, chosen
 
 _DEFAULT_MAX_TOKENS = 256
@@ -62,17 +63,22 @@ class Planner(NamedTuple):
         opener = self.expectations.call_opener()
         if tools and request.get("tool_choice") == "none" and opener is not None:
             given["logit_bias"] = {opener: BAN, **request.get("logit_bias", {})}
-        end_ids = () if request.get("ignore_eos") else self.model.end_ids
+        own_end_ids = () if request.get("ignore_eos") else self.model.end_ids
+        end_ids = frozenset([*own_end_ids, *request.get("stop_token_ids", ())])
+        skip_special_tokens = request.get("skip_special_tokens", True)
+        left_out = end_ids | self.renderer.special_ids if skip_special_tokens else end_ids
         stop = request.get("stop", [])
+        stop = [stop] if isinstance(stop, str) else stop
         return Plan(
             model=self.model.name,
             prompt_ids=prompt_ids,
             sampling=Sampling.model_validate({**defaults, **given}),
             max_tokens=min(room, request.get("max_tokens", _DEFAULT_MAX_TOKENS) or room),
-            end_ids=frozenset([*end_ids, *request.get("stop_token_ids", ())]),
-            stop=[stop] if isinstance(stop, str) else stop,
+            end_ids=end_ids,
+            stop=stop,
+            stop_special_tokens=self._stop_special_tokens(stop, left_out),
             primer=primer,
-            skip_special_tokens=request.get("skip_special_tokens", True),
+            skip_special_tokens=skip_special_tokens,
             cache_salt=request.get("cache_salt", ""),
             metadata=request.get("metadata"),
             reply=reply,
@@ -100,17 +106,32 @@ class Planner(NamedTuple):
         reply = None
         if chat_ids is not None:
             reply = self.expectations.shape(chat_ids, tools, primed, is_constrained, bool(field))
+        is_parallel = request.get("parallel_tool_calls", True)
+        if reply and tools and not is_parallel:
+            reply = reply.model_copy(update={"is_single_call": True})
+        if reply and request.get("stop") and not must_call:  # a forced call has no text to stop
+            reply = reply.model_copy(update={"space_can_stop": True})
         if field is None:
             return reply, None
-        for name in (*_AT_ODDS_WITH_A_GRAMMAR, *["stop"] * (field != "tools")):
+        for name in _AT_ODDS_WITH_A_GRAMMAR:
             if request.get(name):
                 raise InvalidRequest(f"{name}: would break what {field} promises; leave it out")
-        many = mode != "named" and self.expectations.many_calls
+        many = is_parallel and mode != "named" and self.expectations.many_calls
         rules = grammar.build(field, request, reply or ReplyShape(), tools, must_call, many)
         if field == "json_schema" and not (reply or primed or self.model.engine == "torch"):
             rules = rules.model_copy(update={"json_schema": closed(request["json_schema"])})
         asked = json.dumps([request.get(field), tools], ensure_ascii=False).replace("\\", "")
         return reply, grammar.unforced(rules) if self.renderer.spells_a_control(asked) else rules
+
+    def _stop_special_tokens(self, stop: list[str], left_out: frozenset[int]) -> dict[str, int]:
+        spelled = {text for each in stop for text in self.renderer.controls_in(each)}
+        controls = self.renderer.controls
+        found = {text: controls[text] for text in sorted(spelled) if controls[text] in left_out}
+        if len(found) > MOST_SPECIAL_TOKENS:
+            raise TooLarge(
+                f"stop: spells {len(found)} special tokens, and the limit is {MOST_SPECIAL_TOKENS}"
+            )
+        return found
 
     def _prompt_ids(self, request: GenerateFields, parent: Rendered | None) -> list[int]:
         # Tokenizing megabytes takes seconds, and their length alone can rule them out.

@@ -1,6 +1,10 @@
 """Keeps stop strings out of a stream of text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+_FIRST_LOW_SURROGATE = 0xDC00
+MOST_SPECIAL_TOKENS = 1024
+"""How many low surrogates there are. The reader of a reply uses the high ones."""
 
 
 class StopFilter:
@@ -10,6 +14,12 @@ class StopFilter:
         self._stops = stops
         self._held = ""
         self.matched = False
+        self.signs: dict[int, str] = {}
+        """What to feed in for tokens that have no text of their own."""
+
+    def would_match(self, text: str) -> bool:
+        """Whether a stop string would be complete if this text came next."""
+        return any(stop in self._held + text for stop in self._stops)
 
     def add(self, text: str) -> str:
         """The text that is now safe to publish."""
@@ -31,3 +41,36 @@ class StopFilter:
         """The unfinished match, once no more text can come."""
         held, self._held = self._held, ""
         return held
+
+
+class SpecialTokenStopFilter(StopFilter):
+    """For stop strings that spell special tokens, which the text leaves out.
+
+    Such a token is fed in as a lone surrogate, which no decoded text can hold.
+    """
+
+    def __init__(self, stops: Sequence[str], tokens: Mapping[str, int]) -> None:
+        signs = {}
+        signed_stops = list(stops)
+        for index, text in enumerate(sorted(tokens, key=len, reverse=True)):
+            sign = chr(_FIRST_LOW_SURROGATE + index)
+            signs[tokens[text]] = sign
+            signed_stops = [stop.replace(text, sign) for stop in signed_stops]
+        super().__init__([*stops, *signed_stops])
+        self.signs = signs
+        self._erased = dict.fromkeys(map(ord, signs.values()))
+        # With a sign taken out, the text on its two sides can join to a stop string.
+        self._joined = StopFilter(stops)
+
+    def add(self, text: str) -> str:
+        """The text that is now safe to publish, without the signs."""
+        return self._without_signs(super().add(text))
+
+    def flush(self) -> str:
+        """The unfinished match, once no more text can come."""
+        return self._without_signs(super().flush()) + self._joined.flush()
+
+    def _without_signs(self, text: str) -> str:
+        safe = self._joined.add(text.translate(self._erased))
+        self.matched |= self._joined.matched
+        return safe

@@ -5,7 +5,7 @@ from lmworker.plan import Plan
 from lmworker.runtime.decoder import Decoder
 from lmworker.runtime.renderers.base import Renderer
 from lmworker.runtime.replies.reader import ReplyReader
-from lmworker.runtime.stops import StopFilter
+from lmworker.runtime.stops import SpecialTokenStopFilter, StopFilter
 
 
 class Transcript:
@@ -16,23 +16,30 @@ class Transcript:
         self._hidden = renderer.special_ids if plan.skip_special_tokens else frozenset()
         shown = [token for token in plan.prompt_ids[-64:] if token not in self._hidden]
         self._decoder = Decoder(renderer.decode, shown)
-        self._reader = ReplyReader(plan.reply, self._hidden) if plan.reply else None
         self._stops = StopFilter(plan.stop)
+        if plan.stop_special_tokens:
+            self._stops = SpecialTokenStopFilter(plan.stop, plan.stop_special_tokens)
+        self._reader = None
+        self._signs = self._stops.signs
+        if plan.reply:
+            self._reader = ReplyReader(plan.reply, self._hidden, self._stops.signs)
+            self._signs = self._stops.signs | self._reader.signs
+        self._space_can_stop = bool(plan.reply and plan.reply.space_can_stop)
         self.news = Answer(text=plan.primer)
         """What is settled. Its owner takes it away."""
         self.has_calls = False
 
     @property
     def is_stopped(self) -> bool:
-        """Whether a stop string has come."""
-        return self._stops.matched
+        """Whether a stop string has come, or the one call that the answer may make."""
+        return self._stops.matched or (self._reader is not None and self._reader.is_finished)
 
     def add(self, tokens: list[int]) -> None:
-        """Read the next tokens. Where a stop string could come, give them one by one."""
-        signs = self._reader.signs if self._reader else {}
+        """Read the next tokens. Where one could stop the answer, give them one by one."""
+        signs = self._signs
         shown: list[int] = []
         for token in tokens:
-            if token in self._ends:
+            if token in self._ends and token not in self._stops.signs:
                 continue
             if token in signs:
                 self._read(self._decoder.add_all(shown) + self._decoder.flush() + signs[token])
@@ -53,5 +60,7 @@ class Transcript:
         elif not self.is_stopped:
             read = self._reader.add(text, is_last)
             read.text = self._stops.add(read.text)
+            if self._space_can_stop and self._stops.would_match(self._reader.held_space):
+                read.text += self._stops.add(self._reader.held_space)
             self.has_calls |= bool(read.tool_calls)
             self.news.extend(read)

@@ -12,6 +12,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, Self
 
 from lmworker.errors import Unsupported
+from lmworker.runtime.renderers.byte_names import bytes_of
 
 
 class ModelFiles(Protocol):
@@ -107,10 +108,31 @@ class Renderer(ABC):
         """Whether a control token's text is in it."""
         return bool(self._any_control.search(text))
 
+    def controls_in(self, text: str) -> list[str]:
+        """The control tokens that it spells."""
+        return self._any_control.findall(text)
+
     def spell(self, token: int) -> str:
         """One token's text in the middle of an answer, where it keeps its leading space."""
         ids, text = self._anchor
         return self.decode([*ids, token]).removeprefix(text)
+
+    def token_bytes(self, token: int) -> bytes:
+        """The same in UTF-8, also for a token that holds only part of a character.
+
+        Such a token is known by its name in `vocabulary`, in Hugging Face's notations.
+        """
+        text = self.spell(token)
+        if "\ufffd" in text and (data := bytes_of(self._token_name(token))):
+            return data
+        return text.encode()
+
+    def _token_name(self, token: int) -> str:
+        return self._token_names.get(token, "")
+
+    @functools.cached_property
+    def _token_names(self) -> dict[int, str]:
+        return {token: name for name, token in self.vocabulary().items()}
 
     @functools.cached_property
     def _any_control(self) -> re.Pattern[str]:

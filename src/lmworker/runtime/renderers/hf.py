@@ -116,6 +116,10 @@ class HFRenderer(Renderer):
         except ValueError as error:
             raise Unsupported(f"llguidance cannot read its tokenizer: {error}") from None
 
+    def _token_name(self, token: int) -> str:
+        """Reading the whole vocabulary for this would hold the GIL while jobs run."""
+        return str(self._tokenizer.convert_ids_to_tokens(token))
+
     def _read_tokens(self, tokenizer: Any) -> None:
         added = tokenizer.added_tokens_decoder.items()
         marked = [token_id for token_id, token in added if token.special]

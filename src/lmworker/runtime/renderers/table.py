@@ -49,6 +49,10 @@ class TableRenderer(Renderer):
         data = b"".join([self._pieces[token] for token in token_ids if token < len(self._pieces)])
         return data.decode(errors="replace").removeprefix(self.opening)
 
+    def token_bytes(self, token: int) -> bytes:
+        """One token's row of the table."""
+        return self._pieces[token] if token < len(self._pieces) else b""
+
     def vocabulary(self) -> Mapping[str, int]:
         """SentencePiece has two tokens for some bytes, so the id is part of the name."""
         return {f"{token} {piece.hex()}": token for token, piece in enumerate(self._pieces)}

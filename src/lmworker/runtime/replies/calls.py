@@ -40,6 +40,19 @@ def read_calls(body: str, form: CallFormat, shape: ReplyShape) -> list[ToolCall]
     return calls
 
 
+def read_first_call(body: str, form: CallFormat, shape: ReplyShape) -> ToolCall | None:
+    """The first call of a block that is still being written, if it is whole and valid."""
+    if form.kind == "object":
+        found = _objects(body.lstrip().removeprefix("["))  # a list of calls is still open
+    else:
+        found = _named(body, form, shape)
+    try:
+        name, arguments = next(found)
+        return tool_call(name, arguments, shape.tools)
+    except (StopIteration, ValueError, RecursionError):
+        return None
+
+
 def tool_call(name: Any, arguments: Any, tools: Mapping[str, Any]) -> ToolCall:
     """A call in OpenAI's shape. Mistral's formats take back only ids of nine letters or digits."""
     arguments = _JSON.decode(arguments) if isinstance(arguments, str) else arguments

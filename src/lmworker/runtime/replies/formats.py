@@ -35,6 +35,11 @@ class CallFormat(NamedTuple):
     """What stands before the first call and after the last."""
 
     @property
+    def closes_each_call(self) -> bool:
+        """Whether a block's closer is the end of its one call."""
+        return bool(self.closer) and self.joint is None
+
+    @property
     def strings(self) -> list[str]:
         """All of its fixed text."""
         return [self.opener, self.head, self.tail, self.closer, *(self.tags or ())]

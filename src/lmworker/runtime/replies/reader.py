@@ -2,18 +2,22 @@
 
 import re
 import string
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
 from lmworker.answer import Answer
 from lmworker.plan import ReplyShape
-from lmworker.runtime.replies.calls import Unfinished, read_calls, tool_call
+from lmworker.results import ToolCall
+from lmworker.runtime.replies.calls import Unfinished, read_calls, read_first_call, tool_call
 from lmworker.runtime.replies.formats import AFTER_THINKING, CALL_FORMATS, CallFormat
 from lmworker.runtime.replies.scanner import Scanner, Waiting
 
 _PYTHON_TAG = "<|python_tag|>"
 _BARE_OPENERS = ('{"name"', '{"type"')
 _FIRST_SURROGATE = 0xD800
+_NO_SIGNS: Mapping[int, str] = {}
+_ENDS_A_CALL = re.compile("[}>]")
+"""In every format, a call's last character is one of these."""
 
 
 class ReplyReader:
@@ -22,22 +26,46 @@ class ReplyReader:
     Such a token is fed in as a lone surrogate, which no decoded text can hold.
     """
 
-    def __init__(self, shape: ReplyShape, hidden: Collection[int]) -> None:
+    def __init__(
+        self, shape: ReplyShape, hidden: Collection[int], stop_signs: Mapping[int, str] = _NO_SIGNS
+    ) -> None:
+        """`stop_signs` are the stop filter's. They stay in the text, and leave everything else."""
         self._shape, self._input, self._read = shape, Scanner(), Answer()
         tokens = sorted(shape.tokens.items(), key=lambda item: -len(item[0]))
         self.signs = {token: chr(_FIRST_SURROGATE + at) for at, (_, token) in enumerate(tokens)}
         """What to feed in for each marker token."""
         self._spelled = {ord(self.signs[token]): text for text, token in tokens}
-        self._shown = self._spelled | {ord(self.signs[t]): "" for t in self.signs if t in hidden}
+        shown = self._spelled | {ord(self.signs[t]): "" for t in self.signs if t in hidden}
+        erased = {ord(sign): "" for sign in stop_signs.values()}
+        self._in_calls = self._spelled | erased
+        self._in_reasoning = shown | erased
+        self._in_text = shown | {
+            ord(self.signs[token]): sign
+            for token, sign in stop_signs.items()
+            if token in self.signs
+        }
+        self._erased = erased
+        self._is_in_reasoning = False
+        self.is_finished = False
+        """The answer has the one call that it may make, and nothing more is read."""
         self._steps = self._channels() if shape.is_harmony else self._tagged()
 
     def add(self, text: str, is_last: bool = False) -> Answer:
         """What this text settles."""
         self._input.text += text
         self._input.ended = is_last
-        next(self._steps, None)
+        if not self.is_finished:
+            next(self._steps, None)
         read, self._read = self._read, Answer()
         return read
+
+    @property
+    def held_space(self) -> str:
+        """White space that is text unless a marker follows it."""
+        if self._is_in_reasoning or self.is_finished:
+            return ""
+        held = self._input.text
+        return held.removesuffix(held.lstrip())
 
     def _tagged(self) -> Waiting[None]:
         shape, source = self._shape, self._input
@@ -47,8 +75,10 @@ class ReplyReader:
                 if not shape.is_thinking:
                     source.take(opener)
                 yield from source.skip(string.whitespace)
+                self._is_in_reasoning = True
                 if (yield from source.until([closer], self._think, trim=True)):
                     source.take(closer)
+                self._is_in_reasoning = False
                 yield from source.skip("\n", len(AFTER_THINKING))
         if form := CALL_FORMATS.get(shape.calls or ""):
             openers = [form.opener] if form.opener else [_PYTHON_TAG, *_BARE_OPENERS]
@@ -61,6 +91,8 @@ class ReplyReader:
                 if not opener_found:
                     break
                 yield from self._block(form, opener_found)
+                if self.is_finished:
+                    return
         yield from source.until([], self._say)
 
     def _block(self, form: CallFormat, opener: str) -> Waiting[None]:
@@ -69,13 +101,18 @@ class ReplyReader:
         lead, pieces = source.take(opener), [opener] * (opener in _BARE_OPENERS)
         lead = lead.removesuffix("".join(pieces))
         while True:
-            closer = yield from source.until(closers, pieces.append)
-            body = "".join(pieces).translate(self._spelled)
+            reading = source.until(closers, pieces.append)
+            if self._shape.is_single_call and not form.closes_each_call:
+                reading = self._until_first_call(reading, pieces, form)
+            closer = yield from reading
+            if self.is_finished:
+                return
+            body = "".join(pieces).translate(self._in_calls)
             pieces.append(source.take(closer) if closer else "")
             if closers and not closer:
                 break
             try:
-                self._read.tool_calls += read_calls(body, form, self._shape)
+                self._make(read_calls(body, form, self._shape))
             except ValueError as error:
                 if closer and isinstance(error, Unfinished):
                     continue
@@ -84,13 +121,33 @@ class ReplyReader:
             return
         self._say(lead + "".join(pieces))
 
+    def _until_first_call(
+        self, reading: Waiting[str | None], pieces: list[str], form: CallFormat
+    ) -> Waiting[str | None]:
+        """Go on `reading` a block into `pieces`, but only until its first call is whole."""
+        seen = 0
+        while True:
+            try:
+                next(reading)
+            except StopIteration as end:
+                closer: str | None = end.value
+                return closer
+            added = "".join(pieces[seen:]).translate(self._in_calls)
+            seen = len(pieces)
+            if _ENDS_A_CALL.search(added):
+                body = "".join(pieces).translate(self._in_calls)
+                if call := read_first_call(body, form, self._shape):
+                    self._make([call])
+                    return None
+            yield
+
     def _channels(self) -> Waiting[None]:
         """gpt-oss writes messages, each with a header that names its channel and any recipient."""
         source, opener = self._input, self._marker("<|message|>")
         closers = [self._marker(closer) for closer in ("<|end|>", "<|call|>", "<|return|>")]
         heads = [self._marker("<|channel|>"), self._marker("<|start|>"), "to="]
         is_primed = self._shape.is_primed
-        while source.text or not source.ended:
+        while not self.is_finished and (source.text or not source.ended):
             header, body = list[str](), list[str]()
             if not is_primed and (yield from source.starts(heads)):
                 if not (yield from source.until([opener], header.append)):
@@ -98,7 +155,7 @@ class ReplyReader:
                     self._say("".join(header) if "to=" in "".join(header) else "")
                     return
                 header.append(source.take(opener))
-            is_primed, said = False, "".join(header).translate(self._spelled)
+            is_primed, said = False, "".join(header).translate(self._in_calls)
             recipient = re.search(r"\bto=(?:functions\.)?([^\s<]+)", said)
             sink: Callable[[str], None] = self._think if "|>analysis" in said else self._say
             if closer := (yield from source.until(closers, body.append if recipient else sink)):
@@ -108,9 +165,13 @@ class ReplyReader:
 
     def _call(self, name: str, header: str, body: str) -> None:
         with suppress(ValueError, RecursionError):
-            self._read.tool_calls.append(tool_call(name, body, self._shape.tools))
+            self._make([tool_call(name, body.translate(self._erased), self._shape.tools)])
             return
         self._say(header + body)
+
+    def _make(self, calls: list[ToolCall]) -> None:
+        self.is_finished = self._shape.is_single_call
+        self._read.tool_calls += calls[:1] if self.is_finished else calls
 
     def _marker(self, text: str) -> str:
         for sign, spelled in self._spelled.items():
@@ -118,7 +179,7 @@ class ReplyReader:
         return text
 
     def _say(self, text: str) -> None:
-        self._read.text += text.translate(self._shown)
+        self._read.text += text.translate(self._in_text)
 
     def _think(self, text: str) -> None:
-        self._read.reasoning += text.translate(self._shown)
+        self._read.reasoning += text.translate(self._in_reasoning)
