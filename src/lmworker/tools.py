@@ -34,8 +34,13 @@ def check_tools(tools: Sequence[Tool]) -> None:
 
 
 def arguments_of(call: Mapping[str, Any], place: str) -> dict[str, Any]:
-    """A call's arguments as an object, which every template can write."""
+    """A call's arguments as an object, which every template can write.
+
+    For a call with none, clients send an empty text or JSON's null as often as `{}`.
+    """
     arguments = _function(call, place).get("arguments") or {}
+    if isinstance(arguments, str) and arguments.strip() in ("", "null"):
+        return {}
     try:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         json.dumps(arguments, ensure_ascii=False).encode()

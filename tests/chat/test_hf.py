@@ -42,8 +42,7 @@ def calling(arguments, result="Sunny"):
 def as_sent(message):
     """The other way to write the same: content in parts, and arguments as JSON."""
     message = json.loads(json.dumps(message))
-    halves = message["content"][:2], message["content"][2:]
-    message["content"] = [{"type": "text", "text": half} for half in halves]
+    message["content"] = [{"type": "text", "text": text} for text in (message["content"], "")]
     for call in message.get("tool_calls", ()):
         call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
     return message

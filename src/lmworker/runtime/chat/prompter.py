@@ -1,11 +1,13 @@
 """Turns a request's chat fields into a prompt, and refuses what its format would drop."""
 
+import itertools
 from typing import Any
 
 from lmworker.errors import InvalidRequest, Unsupported
 from lmworker.images import PART_TYPES
 from lmworker.requests import Message, RenderFields
 from lmworker.results import RenderResult
+from lmworker.runtime.chat.call_ids import with_mistral_ids
 from lmworker.runtime.chat.prompted_tools import with_prompted_tools
 from lmworker.runtime.chat.traits import Traits
 from lmworker.runtime.renderers.base import Conversation, Renderer
@@ -31,6 +33,8 @@ class Prompter:
             raise InvalidRequest("primer: opens the answer, so add_generation_prompt must be true")
         messages = [self._plain(message, at) for at, message in enumerate(request["messages"])]
         messages = in_call_order(messages)
+        if traits.call_format in ("mistral", "mistral_v11"):
+            messages = list(map(with_mistral_ids, messages))
         tools = offered = request.get("tools") or None
         if traits.thinking == HARMONY_THINKING:
             messages, offered = _for_harmony(messages, tools)
@@ -71,15 +75,15 @@ class Prompter:
         if isinstance(content, str):
             return content
         parts: list[dict[str, str]] = []
-        for part in content:
-            if part["type"] == "text":
-                # Joined, two parts could spell a control token that neither holds.
-                before = parts.pop()["text"] if parts and "text" in parts[-1] else ""
-                parts.append({"type": "text", "text": before + part["text"]})
-            elif part["type"] in PART_TYPES and self._renderer.places_images:
-                parts.append({"type": "image"})
+        for kind, run in itertools.groupby(content, lambda part: part["type"]):
+            if kind == "text":
+                # Many templates put nothing between parts, so that "12" and "30" would be "1230".
+                text = "\n".join(part["text"] for part in run if part["text"])
+                parts.append({"type": "text", "text": text})
+            elif kind in PART_TYPES and self._renderer.places_images:
+                parts += [{"type": "image"} for _ in run]
             else:
-                raise Unsupported(f"{place}.content: this model reads no {part['type'][:64]!a}")
+                raise Unsupported(f"{place}.content: this model reads no {kind[:64]!a}")
         return parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else parts
 
     def _variables(self, request: RenderFields) -> dict[str, Any]:
