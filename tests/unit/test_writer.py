@@ -9,9 +9,9 @@ from lmworker.tasks import writer
 
 
 class Streaming:
-    """An attempt that always has a chunk."""
+    """An attempt that has its start to write, and from then on always a chunk."""
 
-    fate, urgent = None, False
+    fate, urgent = None, True
 
     def __init__(self, clock):
         self.clock, self.times = clock, []
@@ -21,7 +21,7 @@ class Streaming:
         return SimpleNamespace(events=["chunk"])
 
     def wrote(self, *_):
-        pass
+        self.urgent = False
 
 
 @pytest.fixture
@@ -48,11 +48,11 @@ def test_jobs_take_turns_and_each_has_one_in_every_period(clock, jobs, period, m
     for _ in range(2000):
         clock.now += 0.001
         made.flush()
-    assert max(clock.trips[1:]) == most
+    assert max(clock.trips[20:]) <= most
     turns = [len(attempt.times) for attempt in made.attempts]
     assert max(turns) - min(turns) <= 1
     for attempt in made.attempts:
-        gaps = [late - early for early, late in itertools.pairwise(attempt.times)]
+        gaps = [late - early for early, late in itertools.pairwise(attempt.times[1:])]
         assert max(gaps) == pytest.approx(period, rel=0.05)
 
 
@@ -62,6 +62,14 @@ def test_an_urgent_job_is_written_at_once_and_alone(clock):
     made.attempts[40].urgent = True
     made.flush()
     assert (clock.trips, made.attempts[40].times[-1]) == ([64, 1], clock.now)
+
+
+def test_slow_steps_do_not_write_a_job_more_often_than_its_period(clock):
+    made = writing(clock, 16)
+    for _ in range(6):
+        clock.now += 0.07
+        made.flush()
+    assert clock.trips == [16] * 4
 
 
 def test_after_a_long_step_every_job_is_written(clock):

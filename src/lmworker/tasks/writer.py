@@ -112,24 +112,25 @@ class Writer:
         for attempt in self.attempts:
             self._written_at.setdefault(attempt, now)
         live = {attempt for attempt in self.attempts if attempt.fate is None}
-        share = self._share(len(live), now)
+        period = self._interval * min(_MOST_INTERVALS, 1 + (len(live) - 1) / _JOBS_PER_INTERVAL)
+        share = self._share(len(live), period, now)
         overdue = now - _POLL_SECONDS + self._interval
         chosen: list[Attempt] = []
         waiting = {}
         for attempt, written_at in self._written_at.items():
             if attempt not in live:
                 continue
-            if len(chosen) < share or written_at <= overdue or attempt.urgent:
+            has_turn = len(chosen) < share and written_at + period <= now
+            if has_turn or written_at <= overdue or attempt.urgent:
                 chosen.append(attempt)
             else:
                 waiting[attempt] = written_at
         self._written_at = waiting | dict.fromkeys(chosen, now)
         return chosen, share > 0
 
-    def _share(self, jobs: int, now: float) -> int:
-        """How many jobs have their turn."""
+    def _share(self, jobs: int, period: float, now: float) -> int:
+        """How many jobs may have their turn, so that each has one in a period."""
         elapsed = now - self._last_round
-        period = self._interval * min(_MOST_INTERVALS, 1 + (jobs - 1) / _JOBS_PER_INTERVAL)
         if elapsed < self._interval:
             return 0
         return jobs if elapsed >= period else math.ceil(jobs * elapsed / period)
