@@ -7,7 +7,7 @@ import transformers
 
 from benchmarks.gpu.figures import PROMPT_TOKENS
 
-FAST_PATHS = ("triton_attention", "fused_layers", "cuda_graphs", "fast_sampling")
+FAST_PATHS = ("triton_attention", "fused_layers", "cuda_graphs", "fast_sampling", "overlap")
 """The features that make up the tuned path."""
 _LLAMA_3_ROPE = {
     "rope_type": "llama3",

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 _OF_ENGINES = (
     *("device", "dtype", "max_jobs", "max_context", "kv_cache_tokens", "kv_cache_share"),
     *("step_tokens", "prefix_cache", "cache_dir", "cache_max_bytes", "speculation", "drafter"),
-    *("native_kernels", "cuda_graphs", "quantization", "threads"),
+    *("native_kernels", "cuda_graphs", "overlap", "quantization", "threads"),
     *("engine_url", "engine_command", "engine_args", "engine_model", "engine_api_key"),
 )
 _NOT_JUST_TUNING = ("drafter", "quantization", "engine_url", "engine_command", "engine_args")
