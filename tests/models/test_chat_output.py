@@ -85,3 +85,30 @@ def test_logprobs_are_the_models_own_whatever_shapes_the_choice(smol, tiny, name
                 row[expected].tolist(), abs=1e-3
             )
     assert "".join(entry["token"] for entry in answer.logprobs) == answer.text
+
+
+def test_a_stop_string_can_be_a_special_token(smol):
+    prompt = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello!<|im_end|>\n"
+    answer = smol.answer(prompt=prompt, stop="<|im_start|>", max_tokens=8)
+    assert (answer.text, answer.cause, len(answer.token_ids)) == ("", "stop", 1)
+
+
+def test_a_line_break_stops_an_answer_that_could_call_a_tool(smol):
+    answer = smol.answer(**ASKING, tools=[CLOCK], stop="\n", logit_bias={198: 100}, max_tokens=8)
+    assert (answer.text, answer.cause, answer.token_ids) == ("", "stop", [198])
+
+
+def test_a_forced_digit_still_gives_valid_json(smol):
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    [seven] = smol.runtime.renderer.encode("7", False)
+    answer = smol.answer(
+        messages=HELLO, json_schema=schema, logit_bias={seven: 100}, max_tokens=120
+    )
+    assert (json.loads(answer.text), answer.cause) == ({"n": int("7" * 40)}, "stop")
+
+
+def test_the_bytes_of_logprobs_join_where_a_character_spans_tokens(smol):
+    answer = smol.answer(messages=HELLO, regex="🙂 ok", logprobs=2)
+    pieces = [bytes(entry["bytes"]) for entry in answer.logprobs]
+    assert b"".join(pieces) == "🙂 ok".encode()
+    assert len(pieces[0]) < len("🙂".encode())

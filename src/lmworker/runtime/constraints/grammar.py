@@ -65,7 +65,8 @@ def build(
         start = (
             f"{rest} {start}" if shape.is_thinking else f"({lark.fixed(opener)} {rest})? {start}"
         )
-    return Grammar(field=field, source=lark.source(start))
+    has_json = field == "json_schema" or bool(form) or "%json" in request.get("grammar", "")
+    return Grammar(field=field, source=lark.source(start), limits_numbers=has_json)
 
 
 def unforced(grammar: Grammar) -> Grammar:
@@ -75,7 +76,7 @@ def unforced(grammar: Grammar) -> Grammar:
     """
     whole = json.loads(grammar.source)
     whole["grammars"][0]["lark_grammar"] += '\n%llguidance {"no_forcing": true}'
-    return Grammar(field=grammar.field, source=json.dumps(whole))
+    return grammar.model_copy(update={"source": json.dumps(whole), "json_schema": None})
 
 
 def _text(lark: Lark, field: str, request: Mapping[str, Any]) -> str:

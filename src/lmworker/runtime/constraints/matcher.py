@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLParserLimits
 
 from lmworker.errors import Error, InvalidRequest, Unsupported
 from lmworker.plan import Grammar
+from lmworker.runtime.constraints.numbers import NumberLimit
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _BEYOND_THE_LIBRARY = re.compile(
@@ -32,22 +33,29 @@ class Matcher:
         self._matcher.compute_bitmask()  # the first is the slow one
         if self._matcher.is_error():
             raise self._fault()
+        self._numbers = None
+        if grammar.limits_numbers:
+            self._numbers = NumberLimit(tokenizer, self._matcher, primer)
 
     def add(self, token: int) -> bool:
         """Follow a token, and return whether nothing more can come."""
         if not self._matcher.consume_token(token):
             raise self._fault()
+        if self._numbers:
+            self._numbers.add(token)
         return self._matcher.is_stopped()
 
     def allows(self, token: int) -> bool:
         """Whether a token may come next."""
         if token in self._ends:
             return self._matcher.is_accepting()
+        if self._numbers and self._numbers.is_reached():
+            return token in self.allowed()
         return self._matcher.validate_tokens([token]) == 1
 
     def allowed(self) -> list[int]:
         """Every token that may come next."""
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        mask = np.frombuffer(self._mask(), np.uint8)
         tokens: list[int] = np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
         return tokens
 
@@ -60,13 +68,23 @@ class Matcher:
 
     def masks(self, guesses: Sequence[int]) -> list[bytes]:
         """A bit for each token that may come next, and the same after each of `guesses`."""
-        masks = [self._matcher.compute_bitmask()]
+        numbers = self._numbers
+        ending = numbers.ending if numbers else b""
+        masks = [self._mask()]
         for guess in guesses:
             self._matcher.consume_token(guess)
-            masks.append(self._matcher.compute_bitmask())
+            if numbers:
+                numbers.add(guess)
+            masks.append(self._mask())
         if guesses:
             self._matcher.rollback(len(guesses))
+        if numbers:
+            numbers.ending = ending
         return masks
+
+    def _mask(self) -> bytes:
+        mask = self._matcher.compute_bitmask()
+        return self._numbers.narrow(mask) if self._numbers else mask
 
     def _fault(self) -> Error:
         cause = " ".join(self._matcher.get_error().split())[:400]
