@@ -73,7 +73,9 @@ def test_a_chat_is_the_same_whole_streamed_and_from_the_client(served, api):
         first.token,
         first.top_logprobs[0].logprob,
     )
-    assert (len(choice.logprobs.content), len(first.top_logprobs)) == (own.generation_tokens, 2)
+    assert own.finish_reason == "stop"
+    assert len(choice.logprobs.content) == own.generation_tokens - 1  # none for the end token
+    assert len(first.top_logprobs) == 2
 
     *chunks, last = api.chat.completions.create(
         **CHAT, stream=True, stream_options={"include_usage": True}
@@ -84,6 +86,19 @@ def test_a_chat_is_the_same_whole_streamed_and_from_the_client(served, api):
         own.finish_reason,
     )
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
+
+
+def test_logprobs_of_both_routes_follow_a_character_that_spans_tokens(api):
+    held = {"regex": "🙂 ok"}
+    chat = api.chat.completions.create(**CHAT, logprobs=True, extra_body=held)
+    entries = chat.choices[0].logprobs.content
+    assert b"".join(bytes(entry.bytes) for entry in entries).decode() == "🙂 ok"
+    plain = api.completions.create(model=SMOL, prompt="🙂🙂", logprobs=20, extra_body=held)
+    logprobs = plain.choices[0].logprobs
+    assert logprobs.tokens[0].startswith(r"bytes:\xf0")
+    assert logprobs.text_offset[:2] == [0, 0]
+    assert plain.choices[0].text[logprobs.text_offset[-1] :] == logprobs.tokens[-1]
+    assert min(map(len, logprobs.top_logprobs)) >= 20
 
 
 def test_choices_differ_repeat_with_a_seed_and_share_one_prompt(api):
@@ -208,7 +223,7 @@ def test_a_picture_reaches_the_model_that_is_named(api):
         ({"temperature": -1}, "invalid_request", "temperature"),
         ({"n": 0}, "invalid_request", "n"),
         ({"top_logprobs": 2}, "invalid_request", "top_logprobs"),
-        ({"store": True}, "unsupported", "store"),
+        ({"modalities": ["audio"]}, "unsupported", "modalities"),
         ({"reasoning_effort": "high"}, "unsupported", "reasoning_effort"),
         ({"response_format": {"type": "yaml"}}, "invalid_request", "response_format.type"),
         ({"extra_body": {"top_kk": 1}}, "invalid_request", None),

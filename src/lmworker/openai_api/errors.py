@@ -19,6 +19,8 @@ _STATUSES = {
     "expired": 504,
     "timeout": 504,
 }
+# LiteLLM tells this error by such phrases, and not by its code.
+_TOO_LONG = "the prompt is too long for this model's maximum context limit"
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -27,9 +29,11 @@ def describe(error: Error) -> tuple[int, dict[str, Any]]:
     status, code = _STATUSES.get(error.code, 500), error.code
     named = re.match(r"([a-z_][\w.\[\]]*): ", error.message)
     field = named and named[1]
+    message = error.message
     if code == "context_length":
         code = "context_length_exceeded"
+        message = f"{message}; {_TOO_LONG}"
     elif code == "not_found" and field == "model":
         code = "model_not_found"
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return status, {"error": {"message": error.message, "type": kind, "param": field, "code": code}}
+    return status, {"error": {"message": message, "type": kind, "param": field, "code": code}}

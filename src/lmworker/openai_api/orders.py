@@ -9,6 +9,9 @@ from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
 from lmworker.errors import InvalidRequest, TooLarge, Unsupported
+from lmworker.openai_api.fields import known_fields, not_offered, without_nulls
+from lmworker.openai_api.messages import read_messages
+from lmworker.openai_api.tools import read_tools
 from lmworker.settings import ClientSettings
 from lmworker.validation import validate
 
@@ -18,30 +21,41 @@ MOST_CHOICES = 128
 _strict = with_config(ConfigDict(extra="forbid", strict=True))
 _Alternatives = Annotated[int, Field(ge=0, le=20)]
 _NOT_OFFERED: dict[str, tuple[Any, ...]] = {
-    "store": (False,),
-    "service_tier": ("auto", "default"),
-    "modalities": (["text"],),
+    "audio": (),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "modalities": (["text"], []),
+    "moderation": (),
     "suffix": ("",),
-    **dict.fromkeys(("audio", "prediction", "web_search_options", "verbosity"), ()),
-    **dict.fromkeys(("functions", "function_call", "prompt_cache_retention"), ()),
-    **dict.fromkeys(("job_id", "unread_timeout"), ()),
+    "web_search_options": (),
+    "job_id": (),
+    "unread_timeout": (),
 }
-"""Fields, with the values that ask for nothing."""
+"""Fields that would change the answer, with the values that ask for nothing."""
+_WITHOUT_EFFECT = (
+    "prediction",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "service_tier",
+    "store",
+)
+"""Fields that change only what an answer costs at OpenAI, or what OpenAI keeps of it."""
+_OBJECTS = ("logit_bias", "chat_template_kwargs", "template_kwargs", "response_format")
 _LABELS = ("user", "safety_identifier", "prompt_cache_key")
 
 
 @_strict
 class _StreamOptions(TypedDict, total=False):
-    include_usage: bool | None
-    include_obfuscation: Literal[False] | None
+    include_usage: bool
+    continuous_usage_stats: bool
 
 
 @_strict
 class _Schema(TypedDict, total=False):
     schema: dict[str, Any]
     name: str
-    description: str | None
-    strict: bool | None
+    description: str
+    strict: bool
 
 
 @_strict
@@ -67,6 +81,7 @@ class _Chat(_Shared, total=False):
     logprobs: bool
     top_logprobs: _Alternatives
     parallel_tool_calls: bool
+    verbosity: Literal["low", "medium", "high"]
     chat_template_kwargs: dict[str, Any]
 
 
@@ -85,44 +100,67 @@ class Order:
     n: int
     streams: bool
     reports_usage: bool
+    reports_running_usage: bool
     echoes: bool
-    most_calls: int | None
 
 
 def read_order(path: str, body: Mapping[str, Any], limits: ClientSettings) -> Order:
     """Any field that OpenAI lacks goes to the job as it is, and is checked there."""
-    is_chat, fields = path == CHAT, {k: v for k, v in body.items() if v is not None}
-    for name, harmless in _NOT_OFFERED.items():
-        if name in fields and fields.pop(name) not in harmless:
-            raise Unsupported(f"{name}: this route does not offer it")
+    is_chat = path == CHAT
+    fields = _fields_that_count(body)
     kind: Any = _Chat if is_chat else _Completions
     own = validate(kind, {n: fields.pop(n) for n in kind.__annotations__ if n in fields}, limits)
     if (needed := "messages" if is_chat else "prompt") not in fields:
         raise InvalidRequest(f"{needed}: required")
-    if "stream_options" in own and not own.get("stream"):
-        raise InvalidRequest("stream_options: has no use without stream")
     _add_format(own, fields)
-    if type(fields.get("top_p")) in (int, float) and not fields["top_p"]:
-        fields |= {"top_p": 1, "top_k": 1}  # OpenAI reads 0 as the likeliest token alone
+    _translate_sampling(fields)
     if labels := {name: own[name] for name in _LABELS if name in own}:
         given = fields.get("metadata", {})
         fields["metadata"] = labels | (given if isinstance(given, dict) else {"metadata": given})
-    inputs = [_for_chat(own, fields)] if is_chat else _for_completions(own, fields)
+    inputs = [_for_chat(own, fields, limits)] if is_chat else _for_completions(own, fields)
     n = own.get("n", 1)
     if (count := n * len(inputs)) > MOST_CHOICES:
         raise TooLarge(f"n: {count} choices in all, and the limit is {MOST_CHOICES}")
     if count > 1 and sum(n * len(json.dumps(each)) for each in inputs) > limits.max_request_bytes:
         raise TooLarge(f"n: the choices together pass {limits.max_request_bytes} bytes")
+    stream_options = own.get("stream_options", {})
     return Order(
         is_chat=is_chat,
         model=own["model"],
         requests=[_reseeded(each, index) for each in inputs for index in range(n)],
         n=n,
         streams=own.get("stream", False),
-        reports_usage=bool(own.get("stream_options", {}).get("include_usage")),
+        reports_usage=stream_options.get("include_usage", False),
+        reports_running_usage=stream_options.get("continuous_usage_stats", False),
         echoes=own.get("echo", False),
-        most_calls=None if own.get("parallel_tool_calls", True) else 1,
     )
+
+
+def _fields_that_count(body: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy without nulls, and without the fields that cannot change the answer."""
+    fields: dict[str, Any] = without_nulls(dict(body))
+    for name in _WITHOUT_EFFECT:
+        fields.pop(name, None)
+    for name, harmless in _NOT_OFFERED.items():
+        if name in fields and fields.pop(name) not in harmless:
+            raise not_offered(name)
+    for name in _OBJECTS:
+        if name in fields:
+            fields[name] = without_nulls(fields[name])
+    wanted = fields.get("response_format")
+    if isinstance(wanted, dict) and "json_schema" in wanted:
+        wanted["json_schema"] = without_nulls(wanted["json_schema"])
+    if isinstance(options := fields.get("stream_options"), dict):
+        known = _StreamOptions.__annotations__
+        fields["stream_options"] = known_fields(options, known, "stream_options")
+    return fields
+
+
+def _translate_sampling(fields: dict[str, Any]) -> None:
+    if fields.get("top_k") == -1:  # vLLM's way to keep every token
+        fields["top_k"] = 0
+    if type(fields.get("top_p")) in (int, float) and not fields["top_p"]:
+        fields |= {"top_p": 1, "top_k": 1}  # OpenAI reads 0 as the likeliest token alone
 
 
 def _add_format(own: Mapping[str, Any], fields: dict[str, Any]) -> None:
@@ -135,7 +173,13 @@ def _add_format(own: Mapping[str, Any], fields: dict[str, Any]) -> None:
         fields["json_schema"] = wanted.get("json_schema", {}).get("schema", {"type": "object"})
 
 
-def _for_chat(own: Mapping[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+def _for_chat(
+    own: Mapping[str, Any], fields: dict[str, Any], limits: ClientSettings
+) -> dict[str, Any]:
+    fields["messages"] = read_messages(fields["messages"], limits.max_messages)
+    read_tools(fields)
+    if fields.get("tools") and own.get("parallel_tool_calls") is False:
+        fields["parallel_tool_calls"] = False
     # OpenAI's default is the rest of the context.
     fields["max_tokens"] = own.get("max_completion_tokens", fields.get("max_tokens"))
     if own.get("logprobs"):
