@@ -152,11 +152,13 @@ def test_without_a_key_it_serves_only_loopback_and_no_foreign_page(fleet, model,
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_caller_that_leaves_cancels_its_job(model, connect, client, redis, stream):
     model.reply("So far", after_pause="")
+    http = connect(orphan_timeout=600)
     with pytest.raises(httpx.ReadTimeout):
-        connect(orphan_timeout=600).post(
-            "/v1/chat/completions", json={**CHAT, "stream": stream}, timeout=2
-        )
-    assert only_job(client, redis).result(timeout=30).finish_reason == "cancelled"
+        http.post("/v1/chat/completions", json={**CHAT, "stream": stream}, timeout=2)
+    job = only_job(client, redis)
+    assert job.result(timeout=30).finish_reason == "cancelled"
+    until(lambda: f"(job {job.id})" in http.gateway.log)
+    assert f"POST /v1/chat/completions {200 if stream else 499} in " in http.gateway.log
 
 
 def test_a_stopping_gateway_ends_each_open_request_properly(model, connect, client):

@@ -12,9 +12,9 @@ from lmworker.client.asynchronous import AsyncJob
 from lmworker.client.router import Router
 from lmworker.errors import Error
 from lmworker.events import Event
-from lmworker.gateway.http import as_json
+from lmworker.gateway.http import as_json, error_frame
 from lmworker.gateway.keys import Caller
-from lmworker.openai_api.errors import describe
+from lmworker.gateway.request_log import note_job
 from lmworker.openai_api.orders import Order
 from lmworker.openai_api.replies import Replies
 from lmworker.settings import GatewaySettings
@@ -40,6 +40,7 @@ class Completion:
             self._unfinished.append(self._router.job(job_id))
             own = {"job_id": job_id, "unread_timeout": self._settings.orphan_timeout}
             await self._router.generate(queue, fields | own)
+            note_job(self._ids[0])
         headers = {"X-Request-Id": self._ids[0]}
         if self._order.streams:
             self._readers += (
@@ -82,7 +83,7 @@ class Completion:
             while not self._replies.is_over:
                 yield await self._next()
         except Error as error:
-            yield sse.frame(describe(error)[1])
+            yield error_frame(error)
         yield b"data: [DONE]\n\n"
 
 

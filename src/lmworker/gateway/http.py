@@ -11,6 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from lmworker import sse
 from lmworker.errors import Error, InvalidRequest, TooLarge, Unavailable
+from lmworker.gateway.request_log import note_error
 from lmworker.openai_api.errors import describe
 
 _HEADERS = {
@@ -48,7 +49,15 @@ def as_json(body: object, status: int = 200, headers: dict[str, str] | None = No
 def refusal(error: Error) -> Response:
     """An error, as OpenAI's clients expect it."""
     status, body = describe(error)
+    note_error(body["error"]["code"])
     return as_json(body, status, _HEADERS.get(error.code))
+
+
+def error_frame(error: Error) -> bytes:
+    """The same, as the last data of a stream that has begun."""
+    _, body = describe(error)
+    note_error(body["error"]["code"])
+    return sse.frame(body)
 
 
 class Attended(Response):
@@ -100,7 +109,7 @@ class Attended(Response):
         if self._sent is None:
             await refusal(error)(scope, _nothing, send)
         elif self._sent.get("more_body"):
-            last = b"" if self._resumes else sse.frame(describe(error)[1])
+            last = b"" if self._resumes else error_frame(error)
             await send({"type": "http.response.body", "body": last})
 
 

@@ -16,6 +16,7 @@ from lmworker.errors import Error, InvalidRequest
 from lmworker.gateway.completion import Completion
 from lmworker.gateway.http import Attended, as_json, read_object
 from lmworker.gateway.keys import Caller, Keys
+from lmworker.gateway.request_log import note_job
 from lmworker.journal.jobs import not_found
 from lmworker.journal.steps import ping
 from lmworker.openai_api.orders import CHAT, COMPLETIONS, read_order
@@ -83,6 +84,7 @@ class Routes:
         job_id = caller.new_id(request.headers.get("idempotency-key"))
         queue = await self.router.queue_for(fields.pop("model", None))
         job = await self.router.generate(queue, {**fields, "job_id": job_id})
+        note_job(job_id)
         return as_json(await _view(job, caller), 201, {"Location": f"/v1/jobs/{job_id}"})
 
     async def read(self, request: Request, job_id: str, wait: str = "0") -> Response:
@@ -139,6 +141,7 @@ class Routes:
         """Another key's job looks like none."""
         if not (re.fullmatch(JOB_ID, job_id) and caller.owns(job_id)):
             raise not_found(job_id[:128])
+        note_job(job_id)
         return self.router.job(job_id)
 
 

@@ -19,6 +19,7 @@ from starlette.responses import Response
 
 from lmworker.errors import ConfigError, Error
 from lmworker.gateway.http import refusal
+from lmworker.gateway.request_log import RequestLog
 from lmworker.gateway.routes import Routes
 from lmworker.journal.link import Link
 from lmworker.journal.steps import ping
@@ -57,6 +58,7 @@ def create_app(settings: GatewaySettings) -> FastAPI:
     if origins := settings.cors_origins:
         anything: dict[str, Any] = {"allow_methods": ["*"], "allow_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=origins, expose_headers=["*"], **anything)
+    app.add_middleware(RequestLog)
     return app
 
 
@@ -79,7 +81,7 @@ def serve(settings: GatewaySettings) -> None:
     except OSError as error:
         raise cannot_listen("gateway", host, port, error) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-    # A URL can hold a job's token, so there is no access log.
+    # A URL can hold a job's token, so `RequestLog` takes the place of uvicorn's access log.
     quiet: dict[str, Any] = {"log_config": None, "access_log": False}
     config = uvicorn.Config(create_app(settings), timeout_graceful_shutdown=_LAST_SECOND, **quiet)
     log.info("The gateway is at %s/v1", url_of(host, port))
