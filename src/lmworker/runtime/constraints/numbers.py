@@ -28,6 +28,8 @@ _LAST_DIGITS = [
     *("0" * count for count in range(3, 10)),
 ]
 """Ways to finish a number that is not valid yet, as under `multipleOf`. The shortest are first."""
+_SEARCH_SPAN = 32
+"""How far past the limit those are tried. Trying takes milliseconds, on the engine's thread."""
 
 
 class NumberLimit:
@@ -49,19 +51,16 @@ class NumberLimit:
 
     def is_reached(self) -> bool:
         """Whether the last digits are too many, if they are a number's."""
-        if not self.ending[-1:].isdigit():
-            return False
-        number = _LAST_NUMBER.search(self.ending)
-        if number is None or number.lastgroup is None:
-            return False
-        return len(number[number.lastgroup]) >= _MOST_DIGITS[number.lastgroup]
+        return self._digits_past_the_limit() is not None
 
     def narrow(self, mask: bytes) -> bytes:
         """The matcher's next mask, without the digits that would only make a long number longer."""
-        if not self.is_reached() or any(map(self._allows, _ONLY_IN_TEXT)):
+        excess = self._digits_past_the_limit()
+        if excess is None or any(map(self._allows, _ONLY_IN_TEXT)):
             return mask
-        last_digits = next(filter(self._can_end_after, ["", *_LAST_DIGITS]), None)
-        if last_digits is None:  # the schema needs more digits, as for a large `minimum`
+        candidates = ["", *_LAST_DIGITS] if excess < _SEARCH_SPAN else [""]
+        last_digits = next(filter(self._can_end_after, candidates), None)
+        if last_digits is None:  # the schema needs more digits, or these are a string's
             return mask
         bits = np.frombuffer(mask, np.uint8)
         if last_digits:
@@ -69,6 +68,15 @@ class NumberLimit:
         else:
             narrowed = bits & ~self._starting_with_a_digit
         return narrowed.tobytes() if narrowed.any() else mask
+
+    def _digits_past_the_limit(self) -> int | None:
+        if not self.ending[-1:].isdigit():
+            return None
+        number = _LAST_NUMBER.search(self.ending)
+        if number is None or number.lastgroup is None:
+            return None
+        excess = len(number[number.lastgroup]) - _MOST_DIGITS[number.lastgroup]
+        return excess if excess >= 0 else None
 
     def _can_end_after(self, digits: str) -> bool:
         if not self._allows(digits):
