@@ -4,6 +4,9 @@ lmworker up &
 uvicorn app:app --app-dir examples/chat --port 8080
 """
 
+import signal
+import threading
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -13,9 +16,40 @@ from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
 import lmworker
 from lmworker import sse
 
-app = FastAPI()
-client = lmworker.AsyncClient()
 STATUSES = {"not_found": 404, "queue_full": 429, "unavailable": 503}
+client = lmworker.AsyncClient()
+shutting_down = threading.Event()
+
+
+def watch_for(number: signal.Signals):
+    """Uvicorn waits for every response to end before it tells the app of a shutdown."""
+    servers_handler = signal.getsignal(number)
+
+    def handle(*arguments):
+        shutting_down.set()
+        servers_handler(*arguments)
+
+    if callable(servers_handler) and threading.current_thread() is threading.main_thread():
+        signal.signal(number, handle)
+
+
+@asynccontextmanager
+async def lifespan(app: FastAPI):
+    watch_for(signal.SIGTERM)
+    watch_for(signal.SIGINT)
+    yield
+    await client.close()
+
+
+async def until_shutdown(frames):
+    """The job goes on, and the page takes the rest of it from the next server."""
+    async for frame in frames:
+        yield frame
+        if shutting_down.is_set():
+            return
+
+
+app = FastAPI(lifespan=lifespan)
 
 
 @app.exception_handler(lmworker.Error)
@@ -38,9 +72,13 @@ async def ask(messages: Annotated[list[dict], Body(embed=True)]):
 # Here the id, which cannot be guessed, is the only permission. Keep yours with its user.
 @app.get("/answers/{job_id}")
 async def follow(job_id: str, last_event_id: Annotated[str | None, Header()] = None):
-    return StreamingResponse(*await sse.respond_async(await client.job(job_id), last_event_id))
+    job = await client.job(job_id)
+    # With a frame every second, even a silent stream soon notices a shutdown.
+    frames, status, headers = await sse.respond_async(job, last_event_id, keep_alive=1)
+    return StreamingResponse(until_shutdown(frames), status, headers)
 
 
 @app.post("/answers/{job_id}/stop")
 async def stop(job_id: str):
-    return {"stopped": await (await client.job(job_id)).cancel()}
+    job = await client.job(job_id)
+    return {"stopped": await job.cancel()}
