@@ -3,10 +3,12 @@ import os
 import signal
 import subprocess
 
+import click
 import psutil
 import pytest
 
-from tests.support.fleet import LMWORKER
+from lmworker.cli import main
+from tests.support.fleet import LMWORKER, SCRIPTED
 from tests.support.models import save_tiny, stock_greedy
 from tests.support.scripted import tokens_for
 from tests.support.servers import need
@@ -27,6 +29,21 @@ def shell(served):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return save_tiny("llama", tmp_path_factory.mktemp("model"), max_position_embeddings=100_000)
+
+
+@pytest.mark.parametrize("name", main.commands)
+def test_every_flag_has_a_description(name):
+    flags = [each for each in main.commands[name].params if isinstance(each, click.Option)]
+    assert [flag.name for flag in flags if (flag.help or "None").startswith("None")] == []
+
+
+def test_a_worker_exits_before_the_teardown_in_which_triton_lists_its_leaks(fleet):
+    python, *scripted = SCRIPTED
+    teardown = "# cleanup[2]"  # as `python -v` reports it
+    assert teardown in subprocess.run([python, "-v", "-c", ""], **PIPES).stderr
+    worker = fleet.worker(command=[python, "-v", *scripted, "worker"])
+    worker.signal(signal.SIGTERM)
+    assert (worker.exit_code(), teardown in worker.log) == (0, False)
 
 
 def test_generate_streams_text_or_prints_json(shell):

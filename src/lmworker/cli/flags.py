@@ -1,5 +1,6 @@
 """Flags, made from the declarations of settings and of request fields."""
 
+import functools
 import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 
 import click
 from pydantic import TypeAdapter
+from typing_extensions import is_typeddict
 
 from lmworker.settings import ClientSettings
 
@@ -47,8 +49,9 @@ def take_settings(kind: type[Kind], given: dict[str, Any]) -> Kind:
 
 def field_flags(kind: type, names: Iterable[str]) -> Callable[[Command], Command]:
     """A flag for each of these fields of a request."""
-    properties = TypeAdapter(kind).json_schema()["properties"]
-    return _all([_field_option(name, properties[name]) for name in names])
+    properties = _properties(kind)
+    descriptions = _descriptions(kind)
+    return _all([_field_option(name, properties[name], descriptions.get(name)) for name in names])
 
 
 def given_fields(given: dict[str, Any]) -> dict[str, Any]:
@@ -60,8 +63,24 @@ def given_fields(given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _field_option(name: str, schema: dict[str, Any]) -> Any:
-    help_text = schema.get("description")
+@functools.cache
+def _properties(kind: type) -> dict[str, dict[str, Any]]:
+    return dict(TypeAdapter(kind).json_schema()["properties"])
+
+
+def _descriptions(kind: type) -> dict[str, str]:
+    """Each field's docstring. pydantic does not read those that a TypedDict inherits."""
+    found: dict[str, str] = {}
+    for base in getattr(kind, "__orig_bases__", ()):
+        if is_typeddict(base):
+            found |= _descriptions(base)
+    for name, schema in _properties(kind).items():
+        if "description" in schema:
+            found[name] = schema["description"]
+    return found
+
+
+def _field_option(name: str, schema: dict[str, Any], help_text: str | None) -> Any:
     shapes = schema.get("anyOf") or schema.get("oneOf") or [schema]
     listed = [shape["items"]["type"] for shape in shapes if shape.get("type") == "array"]
     if listed and (item := _SCALARS.get(listed[0])):

@@ -12,6 +12,7 @@ import click
 
 from lmworker import logs
 from lmworker.cli.flags import settings_flags, take_settings
+from lmworker.cli.quick_exit import QuickExit
 from lmworker.errors import ConfigError, Unavailable
 from lmworker.settings import (
     FlowerSettings,
@@ -30,11 +31,12 @@ log = logging.getLogger(__name__)
 def worker(**given: Any) -> None:
     """Run one worker in the foreground. SIGTERM or Ctrl-C drains it; a second one hurries it."""
     settings = take_settings(Settings, given)
+    leaving = QuickExit()
     from lmworker.worker.celery_app import create_app
 
     process = create_app(settings).Worker(loglevel="WARNING")
     process.start()
-    sys.exit(process.exitcode)
+    leaving.exit(process.exitcode or os.EX_OK)
 
 
 @click.command()
