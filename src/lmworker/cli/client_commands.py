@@ -93,7 +93,9 @@ def cache_prefill(as_json: bool, wait: float, **given: Any) -> None:
 
 @click.command()
 @click.argument("job_ids", nargs=-1)
-@click.option("--all", "everything", is_flag=True, help="Cancel every job of the queue.")
+@click.option(
+    "--all", "everything", is_flag=True, help="Cancel every job and cache_prefill of the queue."
+)
 @json_flag
 @settings_flags(ClientSettings)
 def cancel(job_ids: tuple[str, ...], everything: bool, as_json: bool, **given: Any) -> None:

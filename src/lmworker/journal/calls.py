@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from lmworker.errors import Error, QueueFull
 from lmworker.journal import message
+from lmworker.journal.jobs import Jobs
 from lmworker.journal.queue import Queue
 from lmworker.journal.reader import Deadline
 from lmworker.journal.record import unwrap, wrap
@@ -36,11 +37,19 @@ def call(
         raise QueueFull(f"{lane} has {settings.max_queue_length} tasks waiting (max_queue_length)")
     key = f"{settings.key_prefix}:reply:{task_id}"
     while not (found := (yield Wait(key, 0, deadline.next_wait()))):
+        if (yield from Jobs(settings).is_cancelled(task_id)):
+            yield Command(["LREM", lane, 1, sent])
+            raise cancelled()
         if deadline.passed:
             yield Command(["LREM", lane, 1, sent])
             deadline.check()
     yield Command(["DEL", key])
     return unwrap(found[0][1])
+
+
+def cancelled() -> Error:
+    """What a `call` raises if its task is cancelled. Unlike a job, it has no part to give."""
+    return Error.from_code("cancelled", "the task was cancelled")
 
 
 def reply(task_id: str, outcome: BaseModel | Error) -> Op[None]:

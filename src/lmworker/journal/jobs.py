@@ -1,14 +1,14 @@
 """What anyone may do to a job without holding it: enqueue, look, cancel, settle, forget."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from lmworker.answer import Answer
 from lmworker.errors import Conflict, NotFound, QueueFull, Unavailable
 from lmworker.events import ChunkEvent, parse_event
-from lmworker.journal import message
+from lmworker.journal import backlog, message
 from lmworker.journal.ending import conclude, revoked_state
 from lmworker.journal.queue import Queue
 from lmworker.journal.record import Cause, Record
@@ -17,6 +17,8 @@ from lmworker.plan import Plan
 from lmworker.requests import GenerateFields
 from lmworker.settings import ClientSettings
 from lmworker.validation import digest
+
+Standing = Literal["held", "unheld", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -67,14 +69,26 @@ class Jobs:
         if verdict == "full":
             raise QueueFull(f"{queue.name} has {limit} jobs waiting (max_queue_length)")
 
-    def look(self, job_id: str, seq: int = 0) -> Op[Sighting]:
-        """How a job stands. One that is overdue is ended first, so that nobody waits for ever."""
+    def look(self, job_id: str, seq: int = 0, *, is_reading: bool = True) -> Op[Sighting]:
+        """How a job stands. One that is overdue is ended first, so that nobody waits for ever.
+
+        A monitor's look is not reading, and so does not put off the job's `unread_timeout`.
+        """
         while True:
-            sighting = yield from self._inspect(job_id, seq)
+            sighting = yield from self._inspect(job_id, seq, is_reading)
             cause = sighting.record.cause_not_to_wait()
             if cause is None:
                 return sighting
             yield from self.settle(sighting.record, cause)
+
+    def survey(self, job_ids: Sequence[str]) -> Op[dict[str, Standing]]:
+        """Whether a worker is running each of these jobs, in one round trip."""
+        standings = (yield Script("survey", job_ids)) if job_ids else []
+        return dict(zip(job_ids, standings, strict=True))
+
+    def is_cancelled(self, task_id: str) -> Op[bool]:
+        """Whether a task has been cancelled. One with no journal has a record only if it has."""
+        return bool((yield Command(["HEXISTS", self.key(task_id, "record"), "cancel"])))
 
     def outcome(self, job_id: str) -> Op[str]:
         """An ended job's result or error, as JSON."""
@@ -133,9 +147,9 @@ class Jobs:
         return count
 
     def cancel_all(self) -> Op[int]:
-        """Cancel every waiting and running job of the queue."""
-        found = yield from self.queue.jobs(self.settings.key_prefix)
-        return (yield from self.cancel_each(headers["id"] for headers in found))
+        """Cancel every waiting and running job and `cache_prefill` of the queue."""
+        found = yield from backlog.engine_tasks(self.queue, self.settings.key_prefix)
+        return (yield from self.cancel_each(found))
 
     def cancel_known(self, job_ids: Collection[str]) -> Op[int]:
         """Cancel jobs that have a record or a message, provided that each of them has."""
@@ -144,8 +158,8 @@ class Jobs:
             if not (yield Command(["EXISTS", self.key(job_id, "record")])):
                 unrecorded.add(job_id)
         if unrecorded:
-            found = yield from self.queue.jobs(self.settings.key_prefix)
-            if unknown := unrecorded - {headers["id"] for headers in found}:
+            found = yield from backlog.engine_tasks(self.queue, self.settings.key_prefix)
+            if unknown := unrecorded - found.keys():
                 raise not_found(min(unknown))
         return (yield from self.cancel_each(job_ids))
 
@@ -153,8 +167,8 @@ class Jobs:
         """Cancel the queue's jobs that carry any of these stamps, and those still to come."""
         marks = message.stamp_marks(stamps)
         yield Script("mark", [milliseconds(self.settings.result_retention), *marks])
-        found = yield from self.queue.jobs(self.settings.key_prefix)
-        stamped = (headers["id"] for headers in found if marks & message.marks_of(headers))
+        found = yield from backlog.engine_tasks(self.queue, self.settings.key_prefix)
+        stamped = [job_id for job_id in found if marks & message.marks_of(found[job_id])]
         return (yield from self.cancel_each(stamped))
 
     def forget(self, job_id: str) -> Op[None]:
@@ -163,8 +177,8 @@ class Jobs:
             "forget", [job_id, message.id_mark(job_id), revoked_state(job_id, "forgotten")]
         )
 
-    def _inspect(self, job_id: str, seq: int) -> Op[Sighting]:
-        now, fields, events_kept, event = yield Script("inspect", [job_id, seq])
+    def _inspect(self, job_id: str, seq: int, is_reading: bool = True) -> Op[Sighting]:
+        now, fields, events_kept, event = yield Script("inspect", [job_id, seq, int(is_reading)])
         record = Record.from_reply(job_id, now, fields)
         if record is None:
             raise not_found(job_id)

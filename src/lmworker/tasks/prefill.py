@@ -1,11 +1,14 @@
 """The cache_prefill task: read a prefix through the engine, and save its keys and values."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
+from contextlib import suppress
 from typing import Any
 
-from lmworker.errors import Error, InvalidRequest, WorkerLost
+from lmworker.errors import Error, InvalidRequest, Unavailable, WorkerLost
 from lmworker.journal import calls
+from lmworker.journal.jobs import Jobs
 from lmworker.journal.link import Link
 from lmworker.requests import CachePrefillFields
 from lmworker.results import CachePrefillResult
@@ -15,6 +18,29 @@ from lmworker.tasks.generate import LOSSES_OF_A_SUSPECT, Forgotten, GenerateTask
 from lmworker.validation import validate
 
 _POLL_SECONDS = 0.05
+_ASK_REDIS_SECONDS = 0.2
+
+
+class _Cancellation:
+    """A revoke that this worker has heard, or a cancellation that is recorded in Redis."""
+
+    def __init__(
+        self, link: Link, jobs: Jobs, task_id: str, is_revoked: Callable[[], bool]
+    ) -> None:
+        self._link = link
+        self._jobs = jobs
+        self._task_id = task_id
+        self._is_revoked = is_revoked
+        self._is_recorded = False
+        self._ask_at = 0.0
+
+    def has_come(self) -> bool:
+        if not self._is_recorded and time.monotonic() >= self._ask_at:
+            with suppress(Unavailable):  # the work needs no Redis, so it goes on
+                question = self._jobs.is_cancelled(self._task_id)
+                self._is_recorded = self._link.run(question, timeout=0)
+            self._ask_at = time.monotonic() + _ASK_REDIS_SECONDS
+        return self._is_recorded or self._is_revoked()
 
 
 class PrefillTask:
@@ -30,7 +56,10 @@ class PrefillTask:
         kwargs: Mapping[str, Any],
         is_revoked: Callable[[], bool],
     ) -> CachePrefillResult:
-        """The result, or raise its error, `NotHere` on a drain, or `Forgotten` on a revoke."""
+        """The result, or raise its error, `NotHere` on a drain, or `Forgotten` if cancelled."""
+        cancellation = _Cancellation(self._link, self._jobs.jobs, task_id, is_revoked)
+        if cancellation.has_come():
+            raise Forgotten
         if args:
             raise InvalidRequest("args: lmworker.cache_prefill takes keyword arguments only")
         request = validate(CachePrefillFields, kwargs, self._settings)
@@ -38,16 +67,16 @@ class PrefillTask:
         try:
             if losses >= LOSSES_OF_A_SUSPECT + self._settings.max_solo_losses:
                 raise WorkerLost(f"the task lost its worker {losses} times (max_solo_losses)")
-            return self._prefill(request, losses >= LOSSES_OF_A_SUSPECT, is_revoked)
+            return self._prefill(request, losses >= LOSSES_OF_A_SUSPECT, cancellation)
         finally:
             if not self._jobs.failing:
                 self._link.run(calls.count_end(self._settings, task_id))
 
     def _prefill(
-        self, request: CachePrefillFields, alone: bool, is_revoked: Callable[[], bool]
+        self, request: CachePrefillFields, alone: bool, cancellation: _Cancellation
     ) -> CachePrefillResult:
         def must_stop() -> bool:
-            return is_revoked() or self._jobs.writer.leaving
+            return cancellation.has_come() or self._jobs.writer.leaving
 
         with self._jobs.turns.turn(alone, give_up=must_stop):
             generation, rows = self._runtime.prefill(request)
@@ -58,5 +87,5 @@ class PrefillTask:
                     raise generation.cause
                 if must_stop():
                     generation.halt()
-                    raise Forgotten if is_revoked() else NotHere(0)
+                    raise Forgotten if cancellation.has_come() else NotHere(0)
         return self._runtime.save(request["name"], generation.plan, rows.result())

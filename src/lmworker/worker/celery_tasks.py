@@ -20,7 +20,7 @@ from lmworker.tasks.generate import Forgotten, NotHere
 from lmworker.tasks.text import run_text
 from lmworker.validation import digest
 from lmworker.worker.content import MOST_SHOWN, hide
-from lmworker.worker.delivery import Delivery, current_delivery
+from lmworker.worker.delivery import Delivery, current_delivery, is_job_id
 from lmworker.worker.service import Service
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,13 @@ class Request(request.Request):
     def revoked(self) -> bool:
         """Celery would discard a revoked job unrun, and so without its last event."""
         return self.type != message.GENERATE and bool(super().revoked())
+
+    def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
+        """Celery discards an expired task before it runs, and logs that only among its chatter."""
+        if expired:
+            error = Expired("expires: no worker started the task in time")
+            _log_failure(self.app.service, f"Task {_shown(self.id)} ({self.type})", error)
+        super()._announce_revoked(reason, terminated, signum, expired)
 
     def send_event(self, type: str, **fields: Any) -> None:
         super().send_event(
@@ -57,17 +64,16 @@ def register_tasks(app: Any, service: Service) -> None:
 
 def _generate(task: Any, service: Service, delivery: Delivery) -> Any:
     if not delivery.is_job:
-        raise InvalidRequest("task_id: should be 1 to 128 letters, digits, '-', '_' or '.'")
+        refusal = InvalidRequest("task_id: should be 1 to 128 letters, digits, '-', '_' or '.'")
+        _log_failure(service, f"Job {_shown(delivery.task_id)}", refusal)
+        raise refusal
     order = _order(service, delivery)
     if service.settings.log_content:
         log.info("Job %s asks: %s", delivery.task_id, task.request.kwargsrepr)
     try:
         outcome = service.generate.run(_bid(delivery, order), order, delivery.time_limit)
     except Error as error:
-        said = str(error) if service.settings.log_content else without_content(str(error))
-        log.warning(
-            "Job %s failed: %s", delivery.task_id, said, extra={"facts": {"code": error.code}}
-        )
+        _log_failure(service, f"Job {delivery.task_id}", error)
         if isinstance(error, Expired):
             raise _revoked(task, str(error), expired=True) from None
         raise
@@ -126,27 +132,50 @@ def _revoked(task: Any, reason: str, expired: bool) -> Ignore:
 
 
 def _call(method: str, task: Any, service: Service, delivery: Delivery) -> Any:
-    outcome: Reply | Error
+    subject = f"Task {_shown(delivery.task_id)} ({task.name})"
     try:
-        outcome = delivery.refusal or _run(method, service, delivery)
+        result = _run(method, service, delivery)
     except NotHere as elsewhere:
         delivery.retry_in = elsewhere.retry_in
         raise Ignore from None
     except Forgotten:
+        log.info("%s was cancelled", subject)
+        _reply(service, delivery, calls.cancelled())
         raise _revoked(task, "cancelled", expired=False) from None
     except Error as error:
-        outcome = error
+        _log_failure(service, subject, error)
+        _reply(service, delivery, error)
+        raise
     except Exception as error:
-        log.exception("Task %s failed", task.name)
-        outcome = EngineError(f"{method} failed: {type(error).__name__}: {error}")
+        failure = EngineError(f"{method} failed: {type(error).__name__}: {error}")
+        _log_failure(service, subject, failure, is_bug=True)
+        _reply(service, delivery, failure)
+        raise failure from None
+    _reply(service, delivery, result)
+    return result.model_dump()
+
+
+def _reply(service: Service, delivery: Delivery, outcome: Reply | Error) -> None:
     if delivery.headers.get(message.REPLY):
         service.link.run(calls.reply(delivery.task_id, outcome))
-    if isinstance(outcome, Error):
-        raise outcome
-    return outcome.model_dump()
+
+
+def _log_failure(service: Service, subject: str, error: Error, is_bug: bool = False) -> None:
+    """The one line that any failed task leaves. A bug's has the traceback too."""
+    said = str(error) if service.settings.log_content else without_content(str(error))
+    level = logging.ERROR if is_bug else logging.WARNING
+    facts = {"code": error.code}
+    log.log(level, "%s failed: %s", subject, said, exc_info=is_bug, extra={"facts": facts})
+
+
+def _shown(task_id: Any) -> str:
+    """A task's id for the log. A stock client's can be any text, line breaks included."""
+    return str(task_id) if is_job_id(task_id) else ascii(str(task_id)[:128])
 
 
 def _run(method: str, service: Service, delivery: Delivery) -> Reply:
+    if delivery.refusal:
+        raise delivery.refusal
     arguments, task_id = (delivery.args, delivery.kwargs), delivery.task_id
     if delivery.task == message.CACHE_PREFILL:
         return service.prefill.run(task_id, *arguments, lambda: task_id in worker_state.revoked)

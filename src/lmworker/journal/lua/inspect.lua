@@ -1,7 +1,7 @@
--- A job's record without its large fields, and the text of one of its events. Looking is reading.
-local id, seq = argument(), argument()
+-- A job's record without its large fields, and the text of one of its events.
+local id, seq, is_reading = argument(), argument(), argument() == '1'
 local job = load(id)
-if job and job.unread and not job.ended then
+if is_reading and job and job.unread and not job.ended then
   even_when_full()
   note_reader(job)
 end
