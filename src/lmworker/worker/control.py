@@ -1,6 +1,7 @@
 """Celery's remote commands, for a pool of threads on which its own do nothing."""
 
 import logging
+import re
 from typing import Any
 
 from celery.utils.functional import maybe_list
@@ -26,7 +27,9 @@ def register() -> None:
     for command in (pool_grow, pool_shrink):
         control_command(args=[("n", int)], signature="[N=1]")(command)
     for name in ("time_limit", "rate_limit"):
-        control_command(name=name)(_refuse)
+        control_command(name=name)(_refuse_limit)
+    control_command(args=[("max", int), ("min", int)], signature="[max [min]]")(autoscale)
+    control_command()(pool_restart)
 
 
 def revoke(state: Any, task_id: Any, **_: Any) -> Any:
@@ -70,17 +73,30 @@ def add_consumer(state: Any, queue: str, **_: Any) -> Any:
     return ok(f"add consumer {queue}")
 
 
-def pool_grow(state: Any, n: int = 1, **_: Any) -> Any:
+def pool_grow(state: Any, n: Any = 1, **_: Any) -> Any:
     """Take this many more jobs at once."""
-    return _resize(state, int(n))
+    return _resize(state, n, direction=1)
 
 
-def pool_shrink(state: Any, n: int = 1, **_: Any) -> Any:
+def pool_shrink(state: Any, n: Any = 1, **_: Any) -> Any:
     """Take this many fewer jobs at once. Those that are running go on."""
-    return _resize(state, -int(n))
+    return _resize(state, n, direction=-1)
 
 
-def _resize(state: Any, change: int) -> Any:
+def autoscale(state: Any, **_: Any) -> Any:
+    """Refused: jobs share one model, so there are no processes to scale."""
+    return nok("this worker does not autoscale; grow or shrink its pool")
+
+
+def pool_restart(state: Any, **_: Any) -> Any:
+    """Refused: jobs share one model, so there are no processes to restart."""
+    return nok("this worker has no pool of processes to restart; shut it down and start it again")
+
+
+def _resize(state: Any, n: Any, direction: int) -> Any:
+    if not re.fullmatch(r"0*[1-9][0-9]{0,17}", str(n)):
+        return nok("the number of jobs should be a whole number, 1 or more")
+    change = direction * int(n)
     service = state.app.service
     lane, engine = service.lanes[0], service.runtime.engine
     most = MOST_JOBS if engine.is_elastic else engine.capacity
@@ -93,5 +109,5 @@ def _resize(state: Any, change: int) -> Any:
     return ok(f"taking {limit} jobs at once")
 
 
-def _refuse(state: Any, **_: Any) -> Any:
+def _refuse_limit(state: Any, **_: Any) -> Any:
     return nok("this worker has no such limit; give a job its own timeout or priority")

@@ -1,43 +1,32 @@
 """Flower, on the workers' own way to Redis, behind a login, and blind to prompts."""
 
-import asyncio
 import logging
 import secrets
 import signal
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 from celery import Celery
 from flower import command, urls
 from flower.app import Flower
-from flower.views import BaseHandler
+from tornado.ioloop import PeriodicCallback
 from tornado.options import options
 
 from lmworker.errors import ConfigError
+from lmworker.journal.jobs import Jobs
 from lmworker.journal.link import Link
-from lmworker.journal.queue import Queue
 from lmworker.journal.steps import ping
 from lmworker.listening import cannot_listen, is_loopback, url_of
 from lmworker.requests import CALLS
 from lmworker.settings import FlowerSettings
+from lmworker.worker import flower_handlers
 from lmworker.worker.broker import broker_settings
 from lmworker.worker.content import hide
+from lmworker.worker.flower_endings import MissedEndings
 
 log = logging.getLogger(__name__)
 
-
-class _Broker:
-    """Flower's own reads the password from Celery's settings, which never have it."""
-
-    def __init__(self, link: Link) -> None:
-        self._link = link
-
-    async def queues(self, names: Iterable[str]) -> list[dict[str, Any]]:
-        def depth(name: str) -> int:
-            return self._link.run(Queue(name).depth())
-
-        return [{"name": n, "messages": await asyncio.to_thread(depth, n)} for n in names]
+_CATCH_UP_MS = 1000
 
 
 def serve(settings: FlowerSettings) -> None:
@@ -47,8 +36,12 @@ def serve(settings: FlowerSettings) -> None:
     _set_options(settings)
     app = Celery("lmworker")
     app.conf.update(**broker_settings(link.address), accept_content=["json"])
-    BaseHandler.get_broker = lambda _: _Broker(link)
-    flower = Flower(capp=app, options=options, **urls.settings)
+    # kombu keeps a pooled connection that Redis has closed, and fails the next command on it.
+    app.conf.broker_pool_limit = None
+    app.conf.task_default_queue = settings.queue
+    jobs = Jobs(settings)
+    flower_handlers.install()
+    flower = Flower(capp=app, options=options, link=link, jobs=jobs, **urls.settings)
     flower.broker_uri = str(link.address)
     if not settings.log_content:
         # A stock client can announce a task with its arguments, and no worker sees that event.
@@ -59,6 +52,8 @@ def serve(settings: FlowerSettings) -> None:
     except OSError as error:
         raise cannot_listen("flower", options.address, options.port, error) from None
     log.info("Flower is at %s", url_of(options.address, options.port))
+    endings = MissedEndings(flower.events.state, link, jobs, settings.log_content)
+    PeriodicCallback(endings.catch_up, _CATCH_UP_MS).start()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
         flower.start()
