@@ -10,13 +10,14 @@ GPU_REHEARSED ?= gpu
 GPU_TARGETS := gpu-kernels gpu-job gpu-bench
 override GPU_IMAGE := $(HOME)/.cache/lmworker-tools/gpu-image
 BIN := .venv/bin
+OLDEST := build/oldest
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e
 
 # The prompt reaches the command through the environment, so that no shell reads it.
 override PROMPT := $(value PROMPT)
 export PROMPT
 
-.PHONY: run test test-vllm lint chaos soak big-batch bench bench-fleet
+.PHONY: run test test-oldest test-vllm lint chaos soak big-batch bench bench-fleet
 .PHONY: gpu-check gpu $(GPU_TARGETS) gpu-wheels gpu-rehearsal gpu-image
 
 run: .venv/.worker
@@ -24,6 +25,18 @@ run: .venv/.worker
 
 test: .venv/.dev
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+
+# The client's tests, on the oldest libraries that it supports, against workers from .venv.
+test-oldest: .venv/.dev $(OLDEST)/.installed
+	$(OLDEST)/bin/pytest -n 2 --dist loadfile -p tests.oldest.plugin \
+		--worker-python "$(CURDIR)/$(BIN)/python" @tests/oldest/tests.txt $(ARGS)
+
+$(OLDEST)/.installed: pyproject.toml tests/oldest/requirements.txt
+	@echo "Installing lmworker beside old libraries into $(OLDEST)." >&2
+	@$(PYTHON) -m venv --clear $(OLDEST)
+	@$(OLDEST)/bin/pip install --quiet --disable-pip-version-check --no-compile \
+		-r tests/oldest/requirements.txt -e ".[testing]"
+	@touch $@
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, Unpack
 
-from celery import Celery, Signature, chord
+from celery import Celery, Signature, chord, group
 
 from lmworker import requests
 from lmworker.errors import ConfigError, InvalidRequest
@@ -64,6 +64,7 @@ class Signatures:
 
         An lmworker worker sends the next task, and it does not know your `task_routes`.
         """
+        _make_eager(work)
         body = [work.body] if isinstance(work, chord) and work.body else []
         if work.subtask_type or _is_ours(work):
             for holder in (work, *body):
@@ -134,6 +135,14 @@ def _check_configuration(app: Celery) -> None:
             f"{app.conf.result_serializer}; set it to 'json', or read them with Client.job(id)",
             stacklevel=3,
         )
+
+
+def _make_eager(work: Signature) -> None:
+    """Celery 5.3 gives a chord's body its results out of order if the header is a generator."""
+    if isinstance(work, chord) and isinstance(work.tasks, group):
+        work = work.tasks
+    if isinstance(work, chord | group):
+        work.tasks = list(work.tasks)
 
 
 def _is_ours(work: Signature) -> bool:

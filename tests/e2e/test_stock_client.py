@@ -151,7 +151,7 @@ def test_a_callback_goes_to_the_users_own_queue_with_the_result(served, app):
 
 
 def test_a_chord_of_jobs_calls_its_body_once(served, app):
-    header = group(step(app, "generate", prompt=f"say:{word}") for word in "abc")
+    header = group([step(app, "generate", prompt=f"say:{word}") for word in "abc"])
     chord(header, app.signature("mine.join", queue="mine"), app=app).apply_async()
     body = json.loads(base64.b64decode(json.loads(served.redis.brpop("mine", 10)[1])["body"]))
     assert [result["text"] for result in body[0][0]] == ["a", "b", "c"]

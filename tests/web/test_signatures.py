@@ -1,5 +1,6 @@
 """Chains, groups, chords and callbacks, between a real worker and a user's own."""
 
+import json
 import runpy
 import sys
 
@@ -58,6 +59,14 @@ def test_workflows_cross_between_the_two_apps(fleet, client, redis, monkeypatch)
     with pytest.raises(Exception, match="engine_error"):
         lm.route(chord([*each(), lm.generate(prompt="!fail")], join.s())).delay().get(timeout=30)
     assert dict(app.conf) == before
+
+
+def test_a_routed_chord_numbers_its_tasks_though_they_came_from_a_generator(fleet, redis):
+    lm = Signatures(app := fleet.celery())
+    header = (lm.generate(prompt=text) for text in "abc")
+    lm.route(chord(header, app.signature("join"), app=app)).delay()
+    sent = [json.loads(text) for text in redis.lrange("lmworker", 0, -1)]
+    assert [message["headers"]["group_index"] for message in sent] == [2, 1, 0]
 
 
 def test_a_wrong_field_is_refused_before_anything_is_sent(fleet):

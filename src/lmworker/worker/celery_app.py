@@ -3,8 +3,10 @@
 import functools
 from typing import Any
 
+import celery
 from celery import Celery
 
+from lmworker.errors import ConfigError
 from lmworker.journal.address import Address
 from lmworker.journal.message import NEED_THE_ENGINE
 from lmworker.journal.queue import Queue
@@ -17,6 +19,8 @@ from lmworker.worker.celery_tasks import register_tasks
 from lmworker.worker.consumer import Consumer, InlinePool
 from lmworker.worker.service import Load, Service, load_model
 
+CELERY_RELEASE = (5, 7)
+"""The one whose internals a worker extends. The `worker` extra pins it."""
 _KEEP_TRYING = {"max_retries": None, "interval_start": 0, "interval_step": 0.2, "interval_max": 1}
 
 
@@ -28,6 +32,11 @@ class App(Celery):
 
     @functools.cached_property
     def Worker(self) -> Any:
+        if celery.version_info[:2] != CELERY_RELEASE:
+            raise ConfigError(
+                f"a worker cannot run on Celery {celery.__version__}: "
+                "pip install 'lmworker[worker]'"
+            )
         control.register()
         return self.subclass_with_self(Worker)
 
@@ -37,7 +46,8 @@ def create_app(settings: Settings, load: Load = load_model, **options: Any) -> A
     address, queue = Address.parse(settings.redis_url), Queue(settings.queue)
     app = App("lmworker", **options)
     app.service = Service(settings, load)
-    app.backend_cls = JournalBackend
+    # By name, as older releases take no class, and `lmworker.testing` runs on a backend's own.
+    app.backend_cls = f"{JournalBackend.__module__}:{JournalBackend.__name__}"
     app.conf.update(
         **broker_settings(address),
         broker_connection_retry_on_startup=True,
