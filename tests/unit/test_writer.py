@@ -11,7 +11,7 @@ from lmworker.tasks import writer
 class Streaming:
     """An attempt that has its start to write, and from then on always a chunk."""
 
-    fate, urgent = None, True
+    fate, urgent, last_event_at = None, True, 0
 
     def __init__(self, clock):
         self.clock, self.times = clock, []
@@ -42,18 +42,23 @@ def writing(clock, jobs):
     return made
 
 
+def step(made):
+    made.on_step()
+    made.flush()
+
+
 @pytest.mark.parametrize(("jobs", "period", "most"), [(1, 0.03, 1), (64, 0.12, 17)])
 def test_jobs_take_turns_and_each_has_one_in_every_period(clock, jobs, period, most):
     made = writing(clock, jobs)
     for _ in range(2000):
         clock.now += 0.001
-        made.flush()
+        step(made)
     assert max(clock.trips[20:]) <= most
     turns = [len(attempt.times) for attempt in made.attempts]
     assert max(turns) - min(turns) <= 1
     for attempt in made.attempts:
-        gaps = [late - early for early, late in itertools.pairwise(attempt.times[1:])]
-        assert max(gaps) == pytest.approx(period, rel=0.05)
+        gaps = [late - early for early, late in itertools.pairwise(attempt.times[2:])]
+        assert period <= min(gaps) + 1e-6 <= max(gaps) + 1e-6 < period + 0.035
 
 
 def test_an_urgent_job_is_written_at_once_and_alone(clock):
@@ -68,12 +73,14 @@ def test_slow_steps_do_not_write_a_job_more_often_than_its_period(clock):
     made = writing(clock, 16)
     for _ in range(6):
         clock.now += 0.07
-        made.flush()
-    assert clock.trips == [16] * 4
+        step(made)
+    for attempt in made.attempts:
+        assert len(attempt.times) >= 3
+        assert min(late - early for early, late in itertools.pairwise(attempt.times)) >= 0.12
 
 
 def test_after_a_long_step_every_job_is_written(clock):
     made = writing(clock, 64)
     clock.now += 0.2
-    made.flush()
+    step(made)
     assert clock.trips == [64, 64]

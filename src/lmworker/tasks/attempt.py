@@ -43,6 +43,8 @@ class Attempt:
         self.ending: Ending | None = None
         self.fate: Fate | None = None
         self.settled = threading.Event()
+        self.last_event_at = 0.0
+        """When the writer last sent one, on the monotonic clock."""
         self._clock = record.now - time.monotonic() * 1000
         self._heard = self._sent = record.now
         """When the last confirmed write was sent. Its reply may have waited out a freeze."""

@@ -31,7 +31,9 @@ class Writer:
         self._link, self._claims, self._interval = link, claims, chunk_interval
         self.attempts: tuple[Attempt, ...] = ()
         self.leaving = False
-        self._last_round = 0.0
+        self._last_round = time.monotonic()
+        self._earned = 0.0
+        """Seconds of the engine's work for which no job has had a turn yet."""
         self._is_urgent = False
         self._written_at: dict[Attempt, float] = {}
         """The attempts in the order of their turns."""
@@ -53,9 +55,14 @@ class Writer:
 
     def on_step(self) -> None:
         """Called by the engine, so it does as little as it can."""
-        if self._is_urgent or time.monotonic() >= self._last_round + self._interval:
-            self._is_urgent = False
-            self._woken.set()
+        elapsed = time.monotonic() - self._last_round
+        if elapsed >= self._interval:
+            self._earned += elapsed
+            self._last_round += elapsed
+        elif not self._is_urgent:
+            return
+        self._is_urgent = False
+        self._woken.set()
 
     def hurry(self) -> None:
         """Write once the engine's step has ended."""
@@ -95,42 +102,36 @@ class Writer:
     def flush(self) -> None:
         """One round trip."""
         now = time.monotonic()
-        attempts, is_round = self._choose(now)
+        attempts = self._choose(now)
         if not attempts:
             return
         writes = [attempt.next_write() for attempt in attempts]
-        if is_round and any(write.events for write in writes):
-            self._last_round = now
         replies = self._link.run(self._claims.write(writes))
         for attempt, write, (verdict, seq) in zip(attempts, writes, replies, strict=True):
             attempt.wrote(write, verdict, seq)
+            if write.events:
+                attempt.last_event_at = now
             if verdict in ("cancel", "damaged") and attempt.urgent and not write.ending:
                 self.wake()
 
-    def _choose(self, now: float) -> tuple[list[Attempt], bool]:
-        """Whom to write for, and whether that is a round of turns. They go to the back."""
+    def _choose(self, now: float) -> list[Attempt]:
+        """Whom to write for, so that each job has one turn in a period. They go to the back."""
         for attempt in self.attempts:
             self._written_at.setdefault(attempt, now)
         live = {attempt for attempt in self.attempts if attempt.fate is None}
         period = self._interval * min(_MOST_INTERVALS, 1 + (len(live) - 1) / _JOBS_PER_INTERVAL)
-        share = self._share(len(live), period, now)
+        earned, self._earned = self._earned, 0.0
+        share = len(live) if earned >= period else math.ceil(len(live) * earned / period)
         overdue = now - _POLL_SECONDS + self._interval
         chosen: list[Attempt] = []
         waiting = {}
         for attempt, written_at in self._written_at.items():
             if attempt not in live:
                 continue
-            has_turn = len(chosen) < share and written_at + period <= now
+            has_turn = len(chosen) < share and attempt.last_event_at + period <= now
             if has_turn or written_at <= overdue or attempt.urgent:
                 chosen.append(attempt)
             else:
                 waiting[attempt] = written_at
         self._written_at = waiting | dict.fromkeys(chosen, now)
-        return chosen, share > 0
-
-    def _share(self, jobs: int, period: float, now: float) -> int:
-        """How many jobs may have their turn, so that each has one in a period."""
-        elapsed = now - self._last_round
-        if elapsed < self._interval:
-            return 0
-        return jobs if elapsed >= period else math.ceil(jobs * elapsed / period)
+        return chosen
