@@ -6,6 +6,7 @@ anywhere in a sequence's past shows in the answer.
 
 import zlib
 from array import array
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -51,6 +52,9 @@ class Toy:
 
     def feed(self, tokens):
         self.sampled = tokens.tolist()
+
+    def read(self, pages):
+        return self.pool[pages].ravel()
 
     def run(self, spans):
         self.steps += 1
@@ -185,6 +189,23 @@ def finish(engine, jobs):
 def test_every_step_after_the_prompt_is_launched_ahead_and_none_past_the_last_token():
     finish(build(toy := Toy(), 20, guesses=False), copying(1))
     assert (toy.steps, toy.steps_ahead) == (150, 149)
+
+
+@pytest.mark.parametrize("arrives", range(1, 12))
+def test_a_prompt_that_is_saved_is_whole_also_when_the_pool_is_full(runtime, arrives):
+    engine, prompt = build(Toy(), 3, guesses=False), list(b"cab" * 9)
+    stream = runtime.plan({"prompt": list(LETTERS * 3), "max_tokens": 30, "ignore_eos": True})
+    saved = runtime.generation(runtime.plan({"prompt": prompt, "max_tokens": 1}))
+    saved.rows = Future()
+    engine.submit(runtime.generation(stream))
+
+    def on_step(step):
+        if step == arrives:
+            engine.submit(saved)
+        return step <= arrives
+
+    drive(engine, on_step)
+    assert saved.rows.result(0).tolist() == prompt
 
 
 def test_a_few_jobs_that_copy_wait_for_fresh_guesses_and_many_guess_ahead():

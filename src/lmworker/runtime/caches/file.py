@@ -53,7 +53,7 @@ class Saved:
         block, first = start // BLOCK, start // BLOCK * BLOCK
         ids = self._ids[first : first + BLOCK]
         rows: torch.Tensor = self._file.get_tensor(f"kv.{block}")
-        if _sum(self._identity, block, ids, rows) != self._sums[block]:
+        if len(rows) != len(ids) or _sum(self._identity, block, ids, rows) != self._sums[block]:
             raise ValueError(f"its checksum fails at token {first}")
         return rows[start - first : self.tokens - first]
 

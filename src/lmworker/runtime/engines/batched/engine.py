@@ -75,6 +75,8 @@ class BatchedEngine(Inbox):
         self._sample, self._supplies = sample, supplies
         self._generations: dict[Sequence, Generation] = {}
         self._rows: dict[Sequence, Row] = {}
+        self._saving: set[Sequence] = set()
+        """Those whose keys and values are wanted at their end."""
         self._in_flight: _InFlight | None = None
         # One page past the table's last is the canary's.
         self._canary = Sequence([0])
@@ -108,6 +110,8 @@ class BatchedEngine(Inbox):
             sequence, wait = self._supplies.sequence_for(generation), False
             self._generations[sequence] = generation
             [self._rows[sequence]] = rows_for(generation.plan, sequence.ids)
+            if generation.rows:
+                self._saving.add(sequence)
             self.scheduler.add(sequence)
         overlaps = self._should_overlap()
         if not overlaps:
@@ -128,7 +132,8 @@ class BatchedEngine(Inbox):
         on_step()
 
     def _should_overlap(self) -> bool:
-        if not self.overlap:
+        # A job can be preempted with its last token in flight, and would have no pages to save.
+        if not self.overlap or self._saving:
             return False
         return not (self.speculator and self.speculator.is_worth_waiting(self._generations))
 
@@ -171,6 +176,7 @@ class BatchedEngine(Inbox):
                 except (RuntimeError, MemoryError) as error:
                     job.rows.set_exception(_fault(error))
             del self._rows[sequence]
+            self._saving.discard(sequence)
             self.scheduler.remove(sequence)
 
     def _step(self, spans: list[Span]) -> None:
