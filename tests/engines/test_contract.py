@@ -192,9 +192,7 @@ def test_what_an_engine_lacks_is_refused_and_not_offered(served):
     ("field", "value", "refusers"),
     [
         ("temperature", 5, ["vllm"]),
-        ("temperature", 0.005, ["vllm"]),
-        ("logit_bias", {5000: 101}, ["vllm", "tensorrt"]),
-        ("logit_bias", {5000: -101}, ["vllm", "tensorrt"]),
+        ("logit_bias", {5000: 101, 7000: 100}, ["vllm", "tensorrt"]),
         ("logit_bias", dict.fromkeys(range(1000), -1), []),
         ("logit_bias", dict.fromkeys(range(1001), -1), ["vllm"]),
     ],
@@ -209,12 +207,17 @@ def test_a_value_past_an_engines_range_is_refused_and_not_clamped(served, field,
 
 
 def test_a_temperature_next_to_zero_is_greedy(ask, greedy):
-    assert ask(temperature=1e-6).token_ids == greedy(12)
+    assert ask(temperature=1e-6).token_ids == ask(temperature=1e-3).token_ids == greedy(12)
 
 
-def test_the_lowest_bias_bans_a_token(ask, greedy):
+def test_a_very_high_bias_forces_a_token(ask):
+    assert ask(logit_bias={END: 1000}).token_ids == [END]
+
+
+@pytest.mark.parametrize("bias", [-10_000, -1000])
+def test_a_very_low_bias_bans_a_token(ask, greedy, bias):
     [favourite] = greedy(1)
-    found = ask(logit_bias={favourite: -10_000}, max_tokens=3).token_ids
+    found = ask(logit_bias={favourite: bias}, max_tokens=3).token_ids
     assert found == greedy(3, suppress_tokens=[favourite])
 
 

@@ -30,10 +30,10 @@ class Course:
         self._job = job
         self._max_bias = 0.0 if "logit_bias" in offer.lacks else offer.max_logit_bias
         self._banned: set[int] = set()
-        """The plan's bans, if the server cannot be trusted with them."""
+        """Tokens whose bias is below the server's range, which nobody asks for but as a ban."""
         if self._max_bias < -BAN:
             bias = job.plan.sampling.logit_bias
-            self._banned = {token for token in bias if bias[token] == BAN}
+            self._banned = {token for token in bias if bias[token] < -self._max_bias}
         self._refused: list[int] = []
         self._is_first = True
         self.images: list[Image] = []
@@ -79,19 +79,21 @@ class Course:
         most = self._offer.max_biased_tokens
         if most is not None and len(bias) > most:
             raise Unsupported(f"logit_bias: this engine takes {most} tokens, not {len(bias)}")
-        for token, amount in bias.items():
-            if abs(amount) > self._max_bias and amount != BAN:
-                raise Unsupported(
-                    f"logit_bias: token {token} has {amount:g}, and this engine takes "
-                    f"{-self._max_bias:g} to {self._max_bias:g}, or {BAN:g} as a ban"
-                )
+        # The server's strongest bias forces a lone token too, but it would reorder several.
+        raised = [amount for amount in bias.values() if amount > 0]
+        if len(raised) > 1 and max(raised) > self._max_bias:
+            raise Unsupported(
+                f"logit_bias: this engine takes no more than {self._max_bias:g} "
+                f"where several tokens are raised, not {max(raised):g}"
+            )
 
     def _bias(self) -> dict[int, float]:
         """The plan's bias and the refused tokens, with each ban as the server's strongest bias."""
         if not self._max_bias:
             return {}
         bias = self._job.plan.sampling.logit_bias | dict.fromkeys(self._refused, BAN)
-        return {token: max(amount, -self._max_bias) for token, amount in bias.items()}
+        most = self._max_bias
+        return {token: min(max(amount, -most), most) for token, amount in bias.items()}
 
     def _request(self) -> Request:
         job, plan, refused = self._job, self._job.plan, self._refused

@@ -25,9 +25,7 @@ _USUAL_JOB_TOKENS = 1024
 _METRICS_SECONDS = 4
 _HOTTEST = 2
 _COLDEST = 0.01
-"""vLLM raises any lower temperature but 0 to this."""
-_AS_GOOD_AS_GREEDY = 1e-4
-"""Some generation configs say "greedy" with a temperature such as 1e-6."""
+"""vLLM raises any lower temperature but 0 to this. Whoever asks for less means greedy."""
 _MOST_BIASED_TOKENS = 1000
 """vLLM's GPU sampler raises past 1,024, which ends the server. The rest is room for our bans."""
 _LONGEST_THAT_FITS = -1
@@ -158,11 +156,9 @@ class Vllm(Server):
 
 
 def _temperature(asked: float) -> float:
-    if asked <= _AS_GOOD_AS_GREEDY:
-        return 0.0
-    if not _COLDEST <= asked <= _HOTTEST:
-        raise Unsupported(f"temperature: vLLM takes 0, or {_COLDEST} to {_HOTTEST}, not {asked:g}")
-    return asked
+    if asked > _HOTTEST:
+        raise Unsupported(f"temperature: vLLM takes no more than {_HOTTEST}, not {asked:g}")
+    return asked if asked >= _COLDEST else 0.0
 
 
 def _odds(count: int | None, logprobs: Any, ids: list[int]) -> list[Odds]:
