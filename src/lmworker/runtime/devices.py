@@ -18,11 +18,15 @@ _CGROUP = Path("/sys/fs/cgroup")
 _CUDA_12_INDEX = "https://download.pytorch.org/whl/cu126"
 
 
-def choose_device(name: str) -> torch.device:
-    """The device for a setting, or an error. A GPU becomes the calling thread's current one."""
+def configure_allocator() -> None:
+    """This must come before anything starts CUDA, which reads the variable once."""
     # Otherwise one live tensor pins a whole segment, and freed weights never reach the KV pool.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+
+def choose_device(name: str) -> torch.device:
+    """The device for a setting, or an error. A GPU becomes the calling thread's current one."""
     if name == "auto":
         has_mps = torch.backends.mps.is_available()
         name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"

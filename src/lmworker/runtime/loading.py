@@ -10,7 +10,7 @@ from lmworker.errors import ConfigError
 from lmworker.runtime import preflight, spread
 from lmworker.runtime.caches.folder import PromptCaches
 from lmworker.runtime.checkpoint import Checkpoint, end_ids, sampling_defaults
-from lmworker.runtime.devices import choose_device, choose_dtype
+from lmworker.runtime.devices import choose_device, choose_dtype, configure_allocator
 from lmworker.runtime.engines import registry
 from lmworker.runtime.engines.base import Engine
 from lmworker.runtime.engines.batched.engine import BatchedEngine
@@ -40,6 +40,8 @@ def load(settings: Settings) -> Runtime:
         _take_over_logs()
     settings = _with_its_gpus(settings)
     name = registry.choose(settings)
+    if name == "torch":
+        configure_allocator()
     preflight.check(settings, name)
     if name != "torch":
         from lmworker.runtime.engines.remote import loading as remote

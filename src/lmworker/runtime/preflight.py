@@ -5,6 +5,7 @@ A worker refuses to start on a `fail`, and logs a `warn`. `doctor` prints the sa
 
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 
@@ -75,7 +76,9 @@ def _on_torch(settings: Settings) -> Iterator[Finding]:
         fix = f"For speed, take an FP8 or AWQ checkpoint in its place, and {_use_vllm(settings)}."
         yield Finding("Speed", "warn", text, fix)
     # CUDA may number the GPUs otherwise than nvidia-smi, so only the largest proves a misfit.
-    room = max((gpu.memory or 0 for gpu in gpus.visible()), default=0)
+    room = 0
+    with suppress(ConfigError):  # CUDA takes a list of GPUs up to its first wrong entry
+        room = max((gpu.memory or 0 for gpu in gpus.visible()), default=0)
     yield from _misfit(settings, "torch", room)
 
 
@@ -123,6 +126,8 @@ def _use_vllm(settings: Settings) -> str:
     if has_vllm(settings):
         return "set --engine vllm"
     install = "install vLLM in an environment of its own (pip install vllm)"
+    if not gpus.signs():
+        install += ", in its CPU build on a host with no GPU"
     if settings.engine == "auto":
         return f"{install}, with its program on PATH or in --engine-command"
     return f"{install}, and set --engine vllm"

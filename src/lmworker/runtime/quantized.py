@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -55,7 +56,12 @@ def quantization_of(files: Checkpoint) -> Quantization | None:
         compression = getattr(config, "compression_config", None)
         if isinstance(compression, Mapping) and compression.get("config_groups"):
             return Quantization("compressed-tensors")
-        if path := files.file("hf_quant_config.json"):
+        # With the hub away, asking for a file takes half a minute. A model that has been
+        # downloaded without this one is caught by its scales as it loads.
+        path: Path | None = files.folder / "hf_quant_config.json"
+        if not any(files.folder.glob("*.safetensors")):
+            path = files.file("hf_quant_config.json")
+        if path and path.is_file():
             return _from_modelopt(json.loads(path.read_bytes()))
     return None
 
