@@ -124,7 +124,9 @@ def _measure_jobs(run_round, jobs, options):
             tokens_per_s=jobs * options.tokens / result.seconds,
             note=result.note,
             first_token_ms=result.first_token_ms,
-            first_tokens={f"{jobs} {number} {at}": ids[0] for at, ids in enumerate(result.answers)},
+            first_tokens={
+                f"{jobs} {number} {at}": ids[:2] for at, ids in enumerate(result.answers)
+            },
         )
         figures.add(options.figures, figure)
 

@@ -24,8 +24,8 @@ class Figure(NamedTuple):
     note: str = ""
     """How the contender was set up."""
     first_token_ms: float | None = None
-    first_tokens: dict[str, int] | None = None
-    """The first token of each answer, by a name for its prompt."""
+    first_tokens: dict[str, list[int]] | None = None
+    """By a name for its prompt, each answer's token from the prompt's pass and one decoded."""
 
 
 def add(path, figure):

@@ -26,6 +26,11 @@ def main(device):
         subprocess.run([redis, "--version"], check=False)
     else:
         print("There is no redis-server, which gpu-job and gpu-bench need.")
+    for module in ("lmworker.worker.celery_app", "llguidance"):
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            sys.exit(f"{error.name} is missing. Carry build/gpu-wheels, from `make gpu-wheels`.")
     if device == "cpu":
         print("This is a rehearsal on the CPU, under Triton's interpreter.")
     elif torch.cuda.is_available():

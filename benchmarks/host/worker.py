@@ -5,7 +5,6 @@ delivery. Only the kernels are replaced, so what CUDA takes to launch them is le
 runs on the source of release cd7c8c8, whose steps are serial.
 """
 
-import functools
 import importlib.util
 import sys
 import time
@@ -64,13 +63,11 @@ class Script:
         words = records.numpy().view(np.int32)
         return torch.from_numpy(self._answers[words[0::6], words[5::6]])
 
-    @functools.cached_property
     def by_key(self):
         """The same, by the key of the token's draw, which is what the release's kernel takes."""
         keys = [draws.keys([seed], np.arange(LONGEST_ANSWER)) for seed in range(SEEDS)]
         signed = np.concatenate(keys).view(np.int64)
-        order = signed.argsort()
-        return signed[order], self._answers.ravel()[order]
+        return dict(zip(signed.tolist(), self._answers.ravel().tolist(), strict=True))
 
 
 def install(device, script):
@@ -100,7 +97,7 @@ def install(device, script):
 
         def tolist(self):
             device.record_event()()
-            return self._tokens.tolist()
+            return self._tokens
 
     fast_paths.runs_triton = lambda _: True
     fast_paths._check_sampler = lambda *_: None
@@ -116,8 +113,8 @@ def install(device, script):
         batch.prepare = checks.check_feed = lambda *_: None
         sampler.choose = lambda scores, records, least: script.tokens(records)
     else:
-        keys, tokens = script.by_key
-        sampler.choose = lambda *given: SerialTokens(tokens[keys.searchsorted(given[3].numpy())])
+        by_key = script.by_key()
+        sampler.choose = lambda *given: SerialTokens([by_key[key] for key in given[3].tolist()])
 
 
 if __name__ == "__main__":
