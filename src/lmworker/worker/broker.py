@@ -45,7 +45,7 @@ class _Channel(stock.Channel):
     def get_table(self, exchange: str) -> list[tuple[str, ...]]:
         """kombu fails on a binding with another `sep`, such as that app's queue for replies."""
         table: list[tuple[str, ...]] = []
-        for row in super().get_table(exchange):
+        for row in super().get_table(exchange):  # type: ignore[no-untyped-call]
             if len(row) == 3:
                 table.append(row)
             elif parts := split_binding(row[0]):
@@ -56,16 +56,16 @@ class _Channel(stock.Channel):
     def _queue_bind(self, exchange: str, routing_key: str, pattern: str, queue: str) -> None:
         # The app's own kombu would fail in the same way on a binding of ours.
         if self._foreign_layout(queue) is None:
-            super()._queue_bind(exchange, routing_key, pattern, queue)
+            super()._queue_bind(exchange, routing_key, pattern, queue)  # type: ignore[no-untyped-call]
 
     def _put(self, queue: str, message: dict[str, Any], **options: Any) -> None:
         """Put the next task of a workflow on a list that its workers read."""
         is_ours = str(message["headers"].get("task")).startswith("lmworker.")
         layout = None if is_ours else self._foreign_layout(queue)
         if layout is None:
-            super()._put(queue, message, **options)
+            super()._put(queue, message, **options)  # type: ignore[no-untyped-call]
             return
-        priority = self._get_message_priority(message, reverse=False)
+        priority = self._get_message_priority(message, reverse=False)  # type: ignore[no-untyped-call]
         with self.conn_or_acquire() as client:
             client.lpush(layout.list_for(queue, priority), dumps(message))
 
