@@ -226,3 +226,19 @@ def test_reading_and_resuming_hold_no_row(tmp_path):
         return most
 
     assert peak(6000) < peak(2000) + 100_000
+
+
+def test_a_job_left_with_another_request_for_its_row_is_replaced(fleet, model, redis, tmp_path):
+    """As when a run was killed, and the next release translates the row differently."""
+    source, output = tmp_path / "in.txt", tmp_path / "out.jsonl"
+    source.write_text("Hi")
+    model.reply("Old", after_pause="")
+    command = ["batch", str(source), "--output", str(output)]
+    run = fleet.start([*LMWORKER, *command])
+    until(lambda: model.requests)
+    run.kill()
+    [record] = redis.keys("*:record")
+    assert redis.hset(record, "digest", "another") == 0
+    model.reply("New")
+    assert fleet.command(*command).returncode == 0
+    assert entries(output)[0]["result"]["text"] == "New"

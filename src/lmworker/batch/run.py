@@ -11,7 +11,7 @@ from lmworker.batch.ledger import Ledger
 from lmworker.batch.rows import Row
 from lmworker.client.asynchronous import AsyncJob
 from lmworker.client.router import NoWorkers, Router
-from lmworker.errors import Error, InvalidRequest, QueueFull, Unavailable
+from lmworker.errors import Conflict, Error, InvalidRequest, QueueFull, Unavailable
 from lmworker.journal.steps import T, ping
 from lmworker.openai_api.orders import CHAT, read_order
 from lmworker.openai_api.replies import Replies, cancelled
@@ -117,8 +117,12 @@ class Batch:
         def send() -> Awaitable[AsyncJob]:
             return self._router.generate(queue, {**fields, "job_id": job.id})
 
-        await _patiently(send)
-        if await job.status() in ("failed", "cancelled"):  # in an earlier run, most likely
+        try:
+            await _patiently(send)
+            is_stale = await job.status() in ("failed", "cancelled")  # in an earlier run, likely
+        except Conflict:  # an earlier release made another request of the same row
+            is_stale = True
+        if is_stale:
             await job.forget()
             await _patiently(send)
 
