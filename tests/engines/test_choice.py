@@ -97,7 +97,8 @@ def test_a_server_gets_its_gpus_and_flags_and_its_failure_is_shown(
     pretend_gpus(tmp_path, monkeypatch, 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,3,1")
     monkeypatch.setenv("LMWORKER_REDIS_URL", "redis://:secret@localhost")
-    script = 'echo "$CUDA_VISIBLE_DEVICES:$LMWORKER_REDIS_URL"; echo "$*"; '
+    monkeypatch.setenv("VLLM_PORT", "tcp://127.0.0.1:8000")
+    script = 'echo "$CUDA_VISIBLE_DEVICES:$LMWORKER_REDIS_URL$VLLM_PORT"; echo "$*"; '
     script += 'printf "<%s>" "$@" | tail -c 20'
     install_program(tmp_path, monkeypatch, "server", f"{script}; exit 3")
     given = {"model": str(small if engine == "llamacpp" else small.parent), "drafter": "small"}

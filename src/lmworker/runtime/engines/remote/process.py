@@ -12,6 +12,7 @@ from contextlib import ExitStack
 
 from lmworker.children import child
 from lmworker.settings import ENV_PREFIX, Settings
+from lmworker.settings.sources import is_service_link
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +35,13 @@ class Process(ExitStack):
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         super().__init__()
-        # The worker's own settings hold Redis's password.
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(ENV_PREFIX)}
+        # The worker's own settings hold Redis's password. A Kubernetes service named vllm sets
+        # VLLM_PORT to a URL, which vLLM takes for its own setting.
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(ENV_PREFIX) and not is_service_link(name, value)
+        }
         path = os.pathsep.join([os.path.dirname(command[0]), *os.get_exec_path()])
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         started = child(command, 2, env={**inherited, "PATH": path, **environment}, **options)
