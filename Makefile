@@ -17,7 +17,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints
 override PROMPT := $(value PROMPT)
 export PROMPT
 
-.PHONY: run test test-oldest test-vllm lint chaos soak big-batch bench bench-fleet
+.PHONY: run test test-oldest test-vllm lint chaos soak big-batch bench bench-fleet bench-host
 .PHONY: gpu-check gpu $(GPU_TARGETS) gpu-wheels gpu-rehearsal gpu-image
 
 run: .venv/.worker
@@ -55,6 +55,9 @@ big-batch: .venv/.dev
 
 bench-fleet: .venv/.dev
 	$(BIN)/python -m benchmarks.fleet $(ARGS)
+
+bench-host: .venv/.dev
+	$(BIN)/python -m benchmarks.host $(ARGS)
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks --prompts "$(PROMPTS)" $(ARGS)
