@@ -8,11 +8,14 @@ local record = record_key(id)
 local is_ticket = digest == ''
 
 local function verdict()
+  local first_seen = redis.call('GET', first_seen_key(owner))
+  if first_seen then redis.call('DEL', first_seen_key(owner)) end
   local job = load(id)
   if not job then
     if is_ticket then return 'drop' end
     job = create(id, keep_events, keep_result)
-    redis.call('HSET', record, 'digest', digest)
+    -- A stock client's message has no date, so its wait counts from when it was first seen.
+    redis.call('HSET', record, 'digest', digest, 'created', first_seen or whole(now))
     if expires ~= '' then redis.call('HSET', record, 'expires', expires) end
     if quiet == '1' then
       job.quiet = quiet

@@ -28,6 +28,8 @@ local function due_key(queue) return prefix .. ':queue:' .. queue .. ':due' end
 local function model_key(queue, model) return prefix .. ':queue:' .. queue .. ':model:' .. model end
 local function outcomes_key(queue) return prefix .. ':queue:' .. queue .. ':outcomes' end
 local function arrivals_key(list) return prefix .. ':queue:' .. list .. ':arrivals' end
+-- When a message that has just been taken, under this tag, was first seen in its list.
+local function first_seen_key(tag) return prefix .. ':first-seen:' .. tag end
 local workers_key, workers_due_key = prefix .. ':fleet:workers', prefix .. ':fleet:due'
 local queues_key = prefix .. ':fleet:queues'
 local MONTH = 30 * 86400
