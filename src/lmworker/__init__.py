@@ -3,6 +3,7 @@
 from lmworker.client.asynchronous import AsyncClient, AsyncJob
 from lmworker.client.blocking import Client, Job
 from lmworker.errors import (
+    Cancelled,
     ConfigError,
     Conflict,
     ContextLength,
@@ -34,10 +35,10 @@ from lmworker.results import (
 )
 
 __all__ = [
-    "AsyncClient", "AsyncJob", "CachePrefillResult", "Capabilities", "ChunkEvent", "Client",
-    "ConfigError", "Conflict", "ContextLength", "DetokenizeResult", "DoneEvent", "EngineError",
-    "Error", "ErrorEvent", "Event", "Expired", "GenerateResult", "InvalidRequest", "Job", "Message",
-    "ModelChanged", "NotFound", "QueueFull", "RenderResult", "ResumeEvent", "StartEvent", "Timings",
-    "TokenLogprobs", "TokenizeResult", "TooLarge", "ToolCall", "Unavailable", "Unsupported",
-    "WaitTimeout", "WorkerLost",
+    "AsyncClient", "AsyncJob", "CachePrefillResult", "Cancelled", "Capabilities", "ChunkEvent",
+    "Client", "ConfigError", "Conflict", "ContextLength", "DetokenizeResult", "DoneEvent",
+    "EngineError", "Error", "ErrorEvent", "Event", "Expired", "GenerateResult", "InvalidRequest",
+    "Job", "Message", "ModelChanged", "NotFound", "QueueFull", "RenderResult", "ResumeEvent",
+    "StartEvent", "Timings", "TokenLogprobs", "TokenizeResult", "TooLarge", "ToolCall",
+    "Unavailable", "Unsupported", "WaitTimeout", "WorkerLost",
 ]  # fmt: skip

@@ -33,6 +33,12 @@ class InvalidRequest(Error):
     code = "invalid_request"
 
 
+class Cancelled(Error):
+    """A task other than `generate` was cancelled while the client waited for it."""
+
+    code = "cancelled"
+
+
 class ContextLength(Error):
     """The prompt leaves no room for an answer."""
 

@@ -21,7 +21,7 @@ NAMES = """
 """
 CODES = """
     invalid_request context_length unsupported too_large expired worker_lost model_changed
-    engine_error conflict queue_full not_found unavailable
+    engine_error conflict queue_full not_found unavailable cancelled
 """
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from lmworker.errors import Error, QueueFull
+from lmworker.errors import Cancelled, Error, QueueFull
 from lmworker.journal import message
 from lmworker.journal.jobs import Jobs
 from lmworker.journal.queue import Queue
@@ -49,7 +49,7 @@ def call(
 
 def cancelled() -> Error:
     """What a `call` raises if its task is cancelled. Unlike a job, it has no part to give."""
-    return Error.from_code("cancelled", "the task was cancelled")
+    return Cancelled("the task was cancelled")
 
 
 def reply(task_id: str, outcome: BaseModel | Error) -> Op[None]:

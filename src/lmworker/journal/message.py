@@ -46,15 +46,6 @@ def compose(
     )
 
 
-def generate_headers(message: str) -> dict[str, Any] | None:
-    """A message's headers if it is a generate job, else None."""
-    try:
-        headers: dict[str, Any] = json.loads(message)["headers"]
-        return headers if headers["task"] == GENERATE and headers["id"] else None
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return None
-
-
 def id_mark(job_id: str) -> str:
     """The name under which Redis remembers that a forgotten job must not run."""
     return _mark(None, job_id)

@@ -8,7 +8,6 @@ does both. The lists are kombu's own, so any Celery client can fill them.
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from lmworker.journal.layout import (
     DEFAULT_SEPARATOR,
@@ -17,10 +16,9 @@ from lmworker.journal.layout import (
     bindings_key,
     separators_in,
 )
-from lmworker.journal.message import NEED_THE_ENGINE, generate_headers
+from lmworker.journal.message import NEED_THE_ENGINE
 from lmworker.journal.steps import Command, Op, Script, milliseconds
 
-_PAGE = 200
 _LAYOUT = Layout()
 
 
@@ -94,18 +92,3 @@ class Queue:
     def give_back(self, tag: str, to: "Queue") -> Op[None]:
         """Put a taken message at the front of a queue."""
         yield Script("let_go", [self.name, tag, 0, to.name])
-
-    def jobs(self, key_prefix: str) -> Op[list[dict[str, Any]]]:
-        """The headers of every generate job that is waiting or taken."""
-        yield from self.adopt()
-        found: list[dict[str, Any] | None] = []
-        # Messages move from a list's start to its end and then to the taken set. Reading in
-        # that order can meet one twice, but cannot miss it.
-        for name in self.lists:
-            start = 0
-            while page := (yield Command(["LRANGE", name, start, start + _PAGE - 1])):
-                found += map(generate_headers, page)
-                start += _PAGE
-        taken = yield Command(["HVALS", f"{key_prefix}:queue:{self.name}:taken"])
-        found += map(generate_headers, taken)
-        return list({headers["id"]: headers for headers in found if headers}.values())
