@@ -136,6 +136,11 @@ def test_what_a_template_would_ignore_is_refused(shared_data, family, fields, co
         family_runtime(shared_data, family).render({"messages": HELLO, **fields})
 
 
+def test_a_model_that_never_reasons_takes_no_reasoning(shared_data):
+    render = family_runtime(shared_data, "qwen2.5").render
+    assert render({"messages": HELLO, "reasoning_effort": "none"}) == render({"messages": HELLO})
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_primer_keeps_the_conversation_its_last_space_and_the_turn_open(shared_data, family):
     messages = [SYSTEM] * (family != "gemma") + HELLO

@@ -238,5 +238,7 @@ class Runtime:
 
     def _check(self, request: Mapping[str, Any]) -> None:
         for name in sorted(self._refused.keys() & request.keys()):
+            if name == "reasoning_effort" and request[name] == "none" and not self._traits.thinking:
+                continue  # it asks for what this model does anyway
             if request[name] not in ([], {}, "") or name in CONSTRAINTS:
                 raise Unsupported(f"{name}: {self._refused[name]}; see capabilities.options")
