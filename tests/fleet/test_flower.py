@@ -42,7 +42,8 @@ def running(fleet, count):
     until(lambda: fleet.census().workers[0].running == count, what=f"{count} jobs to run")
 
 
-def test_flowers_controls_steer_a_worker(fleet, client):
+def test_flowers_controls_steer_a_worker(fleet, client, monkeypatch):
+    monkeypatch.setenv("FLOWER_PORT", "tcp://127.0.0.1:5555")  # as Kubernetes sets it
     fleet.worker(command=[*SCRIPTED, "worker"], max_jobs=2)
     api = known(flower_on(fleet), client)
     assert httpx.get(f"{api.base_url}/api/workers").status_code == 401

@@ -1,6 +1,7 @@
 """Flower, on the workers' own way to Redis, behind a login, and blind to prompts."""
 
 import logging
+import os
 import secrets
 import signal
 import sys
@@ -19,6 +20,7 @@ from lmworker.journal.steps import ping
 from lmworker.listening import cannot_listen, is_loopback, url_of
 from lmworker.requests import CALLS
 from lmworker.settings import FlowerSettings
+from lmworker.settings.sources import is_service_link
 from lmworker.worker import flower_handlers
 from lmworker.worker.broker import broker_settings
 from lmworker.worker.content import hide
@@ -63,6 +65,9 @@ def serve(settings: FlowerSettings) -> None:
 
 def _set_options(settings: FlowerSettings) -> None:
     options.address, options.port = settings.flower_host, settings.flower_port
+    for name, value in list(os.environ.items()):
+        if is_service_link(name, value):  # a service named flower sets FLOWER_PORT to a URL
+            del os.environ[name]
     command.apply_env_options()
     for ours, theirs in (("flower_host", "address"), ("flower_port", "port")):
         if ours in settings.model_fields_set:
