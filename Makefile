@@ -17,7 +17,8 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints
 override PROMPT := $(value PROMPT)
 export PROMPT
 
-.PHONY: run test test-oldest test-vllm lint chaos soak big-batch bench bench-fleet bench-host
+.PHONY: run test test-oldest test-clients test-vllm lint chaos soak big-batch
+.PHONY: bench bench-fleet bench-host
 .PHONY: gpu-check gpu $(GPU_TARGETS) gpu-wheels gpu-rehearsal gpu-image
 
 run: .venv/.worker
@@ -52,6 +53,9 @@ soak: .venv/.dev
 
 big-batch: .venv/.dev
 	$(BIN)/python -m tests.long.batch
+
+test-clients: .venv/.dev
+	$(BIN)/python -m tests.clients $(ARGS)
 
 bench-fleet: .venv/.dev
 	$(BIN)/python -m benchmarks.fleet $(ARGS)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lmworker import ContextLength, Unsupported
-from tests.support.chat import WEATHER, calls_in
+from tests.support.chat import CLOCK, HELLO, WEATHER, calls_in
 from tests.support.models import stock, stock_greedy
 
 STORY = "Once upon a time, in a small town"
@@ -225,3 +225,23 @@ def test_a_bias_holds_among_the_tokens_that_a_constraint_allows(served, ask):
     [yes], [no] = (served.runtime.renderer.encode(word, False) for word in "YN")
     assert ask(choices=["Y", "N"], logit_bias={yes: 100, no: 60}).text == "Y"
     assert ask(choices=["Y", "N"], logit_bias={yes: -100, no: -60}).text == "N"
+
+
+def test_a_number_ends_and_so_does_an_answer_after_its_one_call(served):
+    if served.runtime.model.engine == "vllm":
+        pytest.skip("its recording lacks these requests")
+    [seven] = served.runtime.renderer.encode("7", False)
+    request = {"messages": HELLO, "seed": 1, "max_tokens": 120}
+    answer = served.answer(**request, json_schema={"type": "integer"}, logit_bias={seven: 100})
+    assert (json.loads(answer.text), answer.cause) == (int("7" * 40), "stop")
+
+    call = '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
+    *begun, last = served.runtime.renderer.encode(call, False)
+    request |= {"tools": [CLOCK], "parallel_tool_calls": False, "logit_bias": {last: 100}}
+    served.finish(job := served.start(begun, **request))
+    answer = job.take()
+    assert (calls_in(answer), answer.token_ids, answer.cause) == (
+        [("clock", {})],
+        [last],
+        "tool_calls",
+    )
