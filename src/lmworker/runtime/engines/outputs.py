@@ -29,34 +29,38 @@ class Outputs:
     def __init__(
         self, logits: Tensor, rows: Sequence[Row], sample: Sampler, start: Start | None = None
     ) -> None:
-        self._errors: dict[int, EngineError] = {}
-        tokens = _try_to_start(start, logits, rows) if start else None
-        self.tokens = self._sample_now(sample, logits, rows) if tokens is None else tokens
-        """On the device."""
-        self._download = Download(self.tokens)
-        self._logprobs = Logprobs(logits, self.tokens, rows)
-        self._errors = self._logprobs.errors | self._errors
+        self._device = logits.device
+        self._started = _try_to_start(start, logits, rows) if start else None
+        self._download = None if self._started is None else Download(self._started)
+        self._sampled = [] if self._download else sample(logits, rows)
+        self._logprobs = None
+        if any(row.logprobs is not None for row in rows):
+            self._logprobs = Logprobs(logits, self.on_device(), rows)
 
     @property
     def has_errors(self) -> bool:
         """Whether a row is known to have failed, which may be the fault of the device."""
-        return bool(self._errors)
+        if self._logprobs and self._logprobs.errors:
+            return True
+        return any(isinstance(token, EngineError) for token in self._sampled)
+
+    def on_device(self) -> Tensor:
+        """The tokens, with -1 for a row that has none."""
+        if self._started is not None:
+            return self._started
+        tokens = [-1 if isinstance(token, EngineError) else token for token in self._sampled]
+        return upload(np.array(tokens, np.int32), self._device)
 
     def result(self) -> tuple[list[int | EngineError], dict[int, Odds]]:
         """The tokens, and the odds by row. This waits for the device."""
-        tokens = [t if t >= 0 else EngineError(NO_TOKEN) for t in self._download.result()]
-        for row, error in self._errors.items():
+        tokens = self._sampled
+        if self._download:
+            tokens = [t if t >= 0 else EngineError(NO_TOKEN) for t in self._download.result()]
+        if self._logprobs is None:
+            return tokens, {}
+        for row, error in self._logprobs.errors.items():
             tokens[row] = error
         return tokens, self._logprobs.result()
-
-    def _sample_now(self, sample: Sampler, logits: Tensor, rows: Sequence[Row]) -> Tensor:
-        tokens = np.full(len(rows), -1, np.int32)
-        for row, token in enumerate(sample(logits, rows)):
-            if isinstance(token, EngineError):
-                self._errors[row] = token
-            else:
-                tokens[row] = token
-        return upload(tokens, logits.device)
 
 
 def _try_to_start(start: Start, logits: Tensor, rows: Sequence[Row]) -> Tensor | None:

@@ -233,7 +233,7 @@ class BatchedEngine(Inbox):
             return
         outputs = Outputs(logits, rows, self._sample, self.overlap.start if self.overlap else None)
         if self.overlap:
-            self.overlap.feed(outputs.tokens)
+            self.overlap.feed(outputs.on_device())
         # A GPU reports a fault of the forward pass only once something waits for it.
         if outputs.has_errors:
             self._check_device()
