@@ -58,6 +58,15 @@ def test_a_separator_is_found_though_the_queue_is_bound_to_another_exchange(serv
     assert send(app, priority=6).get(timeout=10)["text"] == "ok"
 
 
+def test_a_job_from_a_topic_exchange_runs_and_holds_up_no_other(served):
+    queues = [kombu.Queue("lmworker", kombu.Exchange("topics", "topic"), "models.llm")]
+    # No other test has this separator: a connection that kombu reuses declares a queue only once.
+    topical = app_with(served, broker_transport_options={"sep": "="}, task_queues=queues)
+    plain = app_with(served, broker_transport_options={"sep": "="})
+    jobs = [send(app, priority=6) for app in (topical, plain)]
+    assert [job.get(timeout=10)["text"] for job in jobs] == ["ok", "ok"]
+
+
 def test_adopted_jobs_keep_their_class_and_order_and_can_be_cancelled(served):
     app = app_with(served, broker_transport_options={"sep": ":", **TEN_STEPS})
     sent = [send(app, queue="idle", priority=priority) for priority in (7, 1, 7)]
@@ -194,7 +203,7 @@ def test_protocol_1_fails_in_the_caller(served, serializer):
 
 @pytest.mark.parametrize(
     ("broker", "results", "queue", "priority"),
-    [("a:", "a:", "lmworker", 0), ("b", "b", "lmworker.text", 0), ("c:", None, "lmworker", 6)],
+    [("a:", "a:", "lmworker", 0), ("b", "b", "lmworker.text", 0), ("c:", "c:", "lmworker", 6)],
 )
 def test_a_global_keyprefix_fails_in_the_caller(served, broker, results, queue, priority):
     app = app_with(
@@ -207,11 +216,15 @@ def test_a_global_keyprefix_fails_in_the_caller(served, broker, results, queue, 
         sent.get(timeout=10)
 
 
-def test_a_prefixed_queue_that_has_had_workers_keeps_its_jobs(served):
-    served.client(queue="theirs:lmworker").generate(prompt="x").cancel()
-    send(app_with(served, broker_transport_options={"global_keyprefix": "theirs:"}))
-    unserved = app_with(served, broker_transport_options={"global_keyprefix": "nobodys:"})
+def test_lists_of_other_deployments_and_their_results_are_never_touched(served):
+    theirs = send(app_with(served, broker_transport_options={"global_keyprefix": "theirs:"}))
+    served.redis.lpush("backup:lmworker", served.redis.lindex("theirs:lmworker", 0))
+    prefix = {"global_keyprefix": "nobodys:"}
+    unserved = app_with(
+        served, broker_transport_options=prefix, result_backend_transport_options=prefix
+    )
     for _ in range(2):  # so that a whole sweep has passed
         with pytest.raises(lmworker.InvalidRequest):
             send(unserved).get(timeout=10)
-    assert served.redis.llen("theirs:lmworker") == 1
+    assert [served.redis.llen(f"{name}:lmworker") for name in ("theirs", "backup")] == [1, 1]
+    assert theirs.state == "PENDING"

@@ -48,6 +48,8 @@ def test_jobs_that_end_while_their_worker_is_dead_are_shown_as_ended(fleet, clie
     expected = ["REVOKED", "REVOKED", "SUCCESS", "FAILURE", "STARTED", "REVOKED"]
     until(lambda: [state_of(api, job) for job in [*jobs, unread]] == expected)
     assert api.get(f"/api/task/info/{lost.id}").json()["exception"] == "worker_lost"
+    assert api.post("/api/task/revoke/another-apps-task").is_success
+    assert not redis.exists("celery-task-meta-another-apps-task")
     assert "had ended already" in api.post(f"/api/task/revoke/{lost.id}").json()["message"]
 
     for action in ("pool/grow", "shutdown"):

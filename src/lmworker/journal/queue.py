@@ -59,7 +59,7 @@ class Queue:
                 source, target = f"{self.name}{separator}{step}", self.list_for(step)
                 if source != target:
                     moves += [source, target, mark]
-        yield Script("adopt", moves)
+        yield Script("adopt", [self.name, *moves])
 
     def depth(self) -> Op[int]:
         """How many messages are waiting."""

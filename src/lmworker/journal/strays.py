@@ -1,87 +1,107 @@
 """Finds the messages that a Celery app's own options have put on lists that no worker reads.
 
 Those that only have another separator or priority step join the queue. Those behind a
-`global_keyprefix` fail: a prefix keeps deployments apart, so they are not ours to run.
+`global_keyprefix` stay where they are: a prefix keeps deployments apart, and another deployment's
+workers may read that list.
 """
 
 import json
+import logging
 import re
 
 from lmworker.errors import InvalidRequest
 from lmworker.journal.ending import state_after
+from lmworker.journal.layout import bindings_key
 from lmworker.journal.queue import Queue
-from lmworker.journal.steps import Command, Op, Script, milliseconds
+from lmworker.journal.steps import Command, Op, milliseconds
 from lmworker.settings import ClientSettings
 
-_KEYS_PER_SWEEP = 500
-_REFUSALS_PER_SWEEP = 100
+log = logging.getLogger(__name__)
+
+_KEYS_PER_SCAN = 500
+_MESSAGES_PER_LIST = 1000
 
 
 class Strays:
-    """One queue's stray messages. Each sweep looks through a few more of Redis's keys."""
+    """One queue's stray messages."""
 
     def __init__(self, queue: Queue, settings: ClientSettings) -> None:
         self._queue, self._settings = queue, settings
         self._cursor = 0
         self._separators: set[str] = set()
+        self._newest_seen: dict[str, str] = {}
+        """The id of the last task that was seen on each prefixed list."""
         name = re.escape(queue.name)
         self._priority_list = re.compile(rf"{name}([\W_]{{1,8}})[1-9]")
         self._prefixed_list = re.compile(rf"(.+){name}([\W_]{{1,8}}[1-9])?")
 
-    def sweep(self) -> Op[list[str]]:
-        """Adopt or fail what is found, and return the ids of the tasks that failed."""
+    def adopt(self) -> Op[None]:
+        """Move the messages with another separator or priority step into the queue."""
+        yield from self._queue.adopt(self._separators)
+
+    def scan(self) -> Op[None]:
+        """Look through a few more of Redis's keys."""
         self._cursor, names = yield Command(
             [
                 *("SCAN", self._cursor, "MATCH", f"*{self._queue.name}*"),
-                *("COUNT", _KEYS_PER_SWEEP, "TYPE", "list"),
+                *("COUNT", _KEYS_PER_SCAN, "TYPE", "list"),
             ]
         )
-        failed = []
         for name in names:
             # The queue's bindings name most separators at once. They miss an app that uses an
             # exchange of its own, or that declared the queue before Redis lost its data.
             if match := self._priority_list.fullmatch(name):
                 self._separators.add(match[1])
             elif match := self._prefixed_list.fullmatch(name):
-                failed += yield from self._refuse(name, prefix=match[1])
-        yield from self._queue.adopt(self._separators)
-        return failed
+                yield from self._tell_the_sender(name, prefix=match[1])
 
-    def _refuse(self, list_name: str, prefix: str) -> Op[list[str]]:
-        if (yield from self._has_its_own_workers(prefix)):
-            return []
+    def _tell_the_sender(self, list_name: str, prefix: str) -> Op[None]:
+        """Store a failure for each new task, under the prefix too.
+
+        No worker writes a result there, so an app that reads there would wait for ever.
+        """
+        if not (yield Command(["EXISTS", prefix + bindings_key(self._queue.name)])):
+            return  # no app has that prefix, and the list only looks like ours
+        is_first_look = list_name not in self._newest_seen
+        task_ids = yield from self._new_tasks(list_name)
+        if task_ids and is_first_look:
+            log.warning(
+                "An app with the global_keyprefix %r sends tasks to %r. "
+                "They run only if a worker has that as its queue",
+                *(prefix, prefix + self._queue.name),
+            )
         error = InvalidRequest(
-            f"global_keyprefix: the app sends to {prefix}{self._queue.name}, which no worker "
-            "reads; use an app without a prefix, or lmworker's client"
+            f"global_keyprefix: the app sends to {prefix}{self._queue.name}, and workers know no "
+            "prefix; use an app without one, or lmworker's client"
         )
         keep = milliseconds(self._settings.result_retention)
-        failed = []
-        for _ in range(_REFUSALS_PER_SWEEP):
-            oldest = yield Command(["LINDEX", list_name, -1])
-            if not (found := self._identify(oldest)):
+        for task_id in task_ids:
+            state = state_after(task_id, error)
+            for start in (prefix, f"{prefix}_"):  # Celery adds "_" to some prefixes
+                key = f"{start}celery-task-meta-{task_id}"
+                if (yield Command(["SET", key, state, "PX", keep, "NX"])):
+                    yield Command(["PUBLISH", key, state])
+
+    def _new_tasks(self, list_name: str) -> Op[list[str]]:
+        """The ids of our tasks that have come since the last look, newest first."""
+        task_ids = []
+        for index in range(_MESSAGES_PER_LIST):
+            task_id = self._identify((yield Command(["LINDEX", list_name, index])))
+            if task_id is None or task_id == self._newest_seen.get(list_name):
                 break
-            task_id, tag = found
-            # The result backend has the prefix or not, and Celery may have added "_" to it.
-            keys = [f"{start}celery-task-meta-{task_id}" for start in ("", prefix, f"{prefix}_")]
-            yield Script("refuse", [list_name, tag, state_after(task_id, error), keep, *keys])
-            failed.append(task_id)
-        return failed
+            task_ids.append(task_id)
+        if task_ids:
+            self._newest_seen[list_name] = task_ids[0]
+        return task_ids
 
-    def _has_its_own_workers(self, prefix: str) -> Op[bool]:
-        """A worker whose queue is named with the prefix does read the list."""
-        known = yield Command(["ZRANGE", f"{self._settings.key_prefix}:fleet:queues", 0, -1])
-        queues = [Queue(name) for name in known]
-        served = [*queues, *(queue.text_lane for queue in queues)]
-        return Queue(prefix + self._queue.name) in served
-
-    def _identify(self, text: str | None) -> tuple[str, str] | None:
-        """The id and the delivery tag of one of our tasks that was sent to this queue."""
+    def _identify(self, text: str | None) -> str | None:
+        """The id of one of our tasks that was sent to this queue."""
         try:
             envelope = json.loads(text or "")
             headers, properties = envelope["headers"], envelope["properties"]
             is_ours = str(headers["task"]).startswith("lmworker.")
             if is_ours and properties["delivery_info"]["routing_key"] == self._queue.name:
-                return str(headers["id"]), str(properties["delivery_tag"])
+                return str(headers["id"])
         except (ValueError, LookupError, TypeError, RecursionError):
             pass
         return None

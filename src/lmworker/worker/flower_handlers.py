@@ -6,6 +6,7 @@ Its own trust that a broadcast was heard, and that what a worker last said still
 import asyncio
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from flower import urls
@@ -99,7 +100,9 @@ def _cancel(jobs: Jobs, task_id: str) -> Op[bool]:
     try:
         return (yield from jobs.cancel(task_id))
     except NotFound:
-        yield from jobs.cancel(task_id, even_unseen=True)
+        # With neither a record nor a message in our queue, it may be a task of another app's.
+        with suppress(NotFound):
+            yield from jobs.cancel_known([task_id])
         return True
 
 

@@ -37,6 +37,7 @@ class Lane:
         self._link, self._settings, self._may_take = link, settings, may_take
         self._jobs_queue = Queue(settings.queue)
         self._strays = Strays(queue, settings)
+        self._next_scan = 0.0
         self._next_sweep = 0.0
         self._closed = False
         self._tags: list[str] = []
@@ -75,15 +76,16 @@ class Lane:
             return self._changed.wait_for(lambda: not self._tags, seconds)
 
     def _sweep(self) -> None:
-        """A Redis user who may not run SCAN, say, still gets the queue's own lists served."""
+        """A Redis user who may not run SCAN, say, still gets all that needs no scan."""
+        self._next_sweep = time.monotonic() + _SWEEP_SECONDS
         try:
-            for task_id in self._link.run(self._strays.sweep()):
-                log.warning("Task %r failed: its app sets a global_keyprefix", task_id)
+            self._link.run(self._strays.adopt())
+            if time.monotonic() >= self._next_scan:
+                self._link.run(self._strays.scan())
         except Unavailable as error:
-            log.warning("Cannot look for stray tasks of %s: %s", self.queue.name, error.message)
-            self._next_sweep = time.monotonic() + _SWEEP_AGAIN_SECONDS
-        else:
-            self._next_sweep = time.monotonic() + _SWEEP_SECONDS
+            if time.monotonic() >= self._next_scan:
+                log.warning("Cannot look for stray tasks of %s: %s", self.queue.name, error.message)
+                self._next_scan = time.monotonic() + _SWEEP_AGAIN_SECONDS
 
     def _reserve(self) -> str | None:
         with self._changed:
