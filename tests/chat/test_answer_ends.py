@@ -111,8 +111,9 @@ def test_a_stop_string_does_not_see_the_line_breaks_of_calls(shared_data):
     assert len(answer.tool_calls) == 2
     deepseek = runtime_for(shared_data, "deepseek")
     text = model_would_write(deepseek, CALLS[:1])
-    answer, _ = written(deepseek, text, tools=TOOLS, tool_choice="required", stop="\n")
-    assert (text[0], calls_in(answer)) == ("\n", CALLS[:1])
+    for choice in ("required", "auto"):
+        answer, _ = written(deepseek, text, tools=TOOLS, tool_choice=choice, stop="\n")
+        assert (text[0], calls_in(answer)) == ("\n", CALLS[:1])
 
 
 PIECES = st.sampled_from(["a", "b", " ", "\n", START])

@@ -115,8 +115,8 @@ def entry(data, has_bytes=True):
     return {**token, **({"bytes": list(data)} if has_bytes else {}), "top_logprobs": []}
 
 
-def completion_logprobs(entries, text, reason):
-    logprobs = Logprobs(primer="")
+def completion_logprobs(entries, text, reason, has_stops=False):
+    logprobs = Logprobs("", has_stops)
     chunk = ChunkEvent(job_id="a", seq=2, text=text, token_ids=[], logprobs=entries)
     return logprobs.for_completions(logprobs.add(chunk) + logprobs.finish(reason))
 
@@ -133,6 +133,11 @@ def completion_logprobs(entries, text, reason):
 )
 def test_offsets_of_tokens_that_straddle_or_break_characters(tokens, text, reason, offsets):
     assert completion_logprobs(list(map(entry, tokens)), text, reason)["text_offset"] == offsets
+
+
+def test_a_stop_string_that_ends_in_a_special_token_has_no_entries():
+    entries = [entry(b"a"), entry(b"\n"), {**entry(b"<|im_start|>"), "bytes": []}]
+    assert completion_logprobs(entries, "a", "stop", has_stops=True)["tokens"] == ["a"]
 
 
 @pytest.mark.parametrize("reason", ["stop", "tool_calls"])

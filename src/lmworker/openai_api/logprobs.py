@@ -25,7 +25,8 @@ class _Span(NamedTuple):
 class Logprobs:
     """Those of one choice. An entry is held back until its token's text has come."""
 
-    def __init__(self, primer: str) -> None:
+    def __init__(self, primer: str, has_stops: bool = False) -> None:
+        self._has_stops = has_stops
         self._text = ""
         self._primer_length = len(primer)
         self._generated = bytearray()
@@ -58,7 +59,8 @@ class Logprobs:
         if not held:
             return []
         last = held[-1].entry
-        if reason == "stop" and not _is_hidden(last):
+        # A hidden token ends an answer by itself, or as the last part of a stop string.
+        if reason == "stop" and (self._has_stops or not _is_hidden(last)):
             # A stop string can begin in the middle of a token, which then keeps its entry.
             held = [span for span in held if span.start < self._shown]
         elif reason == "tool_calls" and last.get("bytes") is None:

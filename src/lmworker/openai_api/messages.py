@@ -13,6 +13,7 @@ _NOT_OFFERED = (
     "audio",
     "function_call",
     "images",  # Ollama's place for pictures
+    *("image", "image_url", "files", "attachments", "tools"),
     "prefix",  # Mistral's and DeepSeek's way to have a message continued
     "partial",  # Moonshot's
 )

@@ -145,7 +145,7 @@ def _logprobs_for(request: Mapping[str, Any]) -> Logprobs | None:
     if "logprobs" not in request:
         return None
     primer = request.get("primer")  # the job's validation has yet to see it
-    return Logprobs(primer if isinstance(primer, str) else "")
+    return Logprobs(primer if isinstance(primer, str) else "", bool(request.get("stop")))
 
 
 def _counts(read: int, written: int) -> Json:

@@ -14,6 +14,7 @@ from lmworker.runtime.constraints import grammar
 from lmworker.runtime.constraints.schemas import closed
 from lmworker.runtime.facts import ModelFacts
 from lmworker.runtime.renderers.base import Renderer
+from lmworker.runtime.replies.formats import OTHER_SPELLINGS
 from lmworker.runtime.stops import MOST_SPECIAL_TOKENS
 from lmworker.tools import Tool, chosen
 
@@ -110,7 +111,9 @@ class Planner(NamedTuple):
         if reply and tools and not is_parallel:
             reply = reply.model_copy(update={"is_single_call": True})
         if reply and request.get("stop") and not must_call:  # a forced call has no text to stop
-            reply = reply.model_copy(update={"space_can_stop": True})
+            other = OTHER_SPELLINGS.get(reply.calls or "")
+            is_space_a_marker = other is not None and other.opener.startswith("\n")
+            reply = reply.model_copy(update={"space_can_stop": not is_space_a_marker})
         if field is None:
             return reply, None
         for name in _AT_ODDS_WITH_A_GRAMMAR:
