@@ -4,6 +4,7 @@ import difflib
 import functools
 import hashlib
 import json
+import threading
 from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
@@ -90,8 +91,19 @@ def digest(request: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:32]
 
 
+_building = threading.Lock()
+
+
 @functools.cache
 def _adapter(kind: type) -> TypeAdapter[Any]:
+    # pydantic reads the fields' docstrings with `ast.parse`, which in Python 3.11 can raise
+    # SystemError if two threads are in it.
+    with _building:
+        return _build_adapter(kind)
+
+
+@functools.cache
+def _build_adapter(kind: type) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 

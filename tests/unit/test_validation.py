@@ -1,8 +1,9 @@
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lmworker import InvalidRequest, TooLarge
+from lmworker import InvalidRequest, TooLarge, validation
 from lmworker.requests import GenerateFields
 from lmworker.settings import ClientSettings
 from lmworker.validation import digest, validate
@@ -78,3 +79,13 @@ def test_a_request_has_one_digest_however_it_was_spelt():
     first = check(prompt=(1, 2), logit_bias={5: 1})
     assert digest(first) == digest(check(logit_bias={"5": 1.0}, prompt=[1, 2], seed=None))
     assert digest(first) != digest(check(prompt=[1, 2], logit_bias={5: 2}))
+
+
+def test_a_workers_first_jobs_do_not_each_build_the_validator(monkeypatch):
+    built, build = [], validation.TypeAdapter
+    monkeypatch.setattr(validation, "TypeAdapter", lambda kind: built.append(kind) or build(kind))
+    validation._adapter.cache_clear()
+    validation._build_adapter.cache_clear()
+    with ThreadPoolExecutor(8) as pool:
+        adapters = set(pool.map(validation._adapter, [GenerateFields] * 8))
+    assert (len(adapters), built) == (1, [GenerateFields])
