@@ -81,7 +81,9 @@ def test_a_cache_extends_a_base_that_is_cut(serve, monkeypatch):
     with serve() as served:
         served.prefill(name="a", prompt=PREFIX[:200])
         starts, run = [], served.engine.runner.run
-        monkeypatch.setattr(served.engine.runner, "run", lambda s: starts.append(s[0][1]) or run(s))
+        monkeypatch.setattr(
+            served.engine.runner, "run", lambda s: starts.append(s[0].start) or run(s)
+        )
         served.prefill(name="b", prompt=PREFIX, base="a", trim_to_tokens=150)
         assert starts == [150]
         served.prefill(name="a", prompt=PREFIX, base="a")

@@ -13,8 +13,8 @@ from lmworker.settings import UpSettings
 from tests.support.fleet import ROOT
 
 NAMES = """
-    AsyncClient AsyncJob CachePrefillResult Capabilities ChunkEvent Client ConfigError Conflict
-    ContextLength DetokenizeResult DoneEvent EngineError Error ErrorEvent Event Expired
+    AsyncClient AsyncJob CachePrefillResult Cancelled Capabilities ChunkEvent Client ConfigError
+    Conflict ContextLength DetokenizeResult DoneEvent EngineError Error ErrorEvent Event Expired
     GenerateResult InvalidRequest Job Message ModelChanged NotFound QueueFull RenderResult
     ResumeEvent StartEvent Timings TokenLogprobs TokenizeResult TooLarge ToolCall Unavailable
     Unsupported WaitTimeout WorkerLost
