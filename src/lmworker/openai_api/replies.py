@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lmworker.errors import Error
+from lmworker.errors import Cancelled, Error
 from lmworker.events import ChunkEvent, DoneEvent, ErrorEvent, Event, StartEvent
 from lmworker.openai_api.logprobs import Logprobs
 from lmworker.openai_api.orders import Order
@@ -16,7 +16,7 @@ Json = dict[str, Any]
 
 def cancelled() -> Error:
     """OpenAI has no finish reason for this, and any of its own would pass for a whole answer."""
-    return Error.from_code("cancelled", "the job was cancelled")
+    return Cancelled("the job was cancelled")
 
 
 @dataclass
