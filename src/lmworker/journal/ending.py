@@ -79,6 +79,8 @@ def _result(
         prompt_tokens=len(plan.prompt_ids) if plan else 0,
         generation_tokens=len(answer.token_ids),
         cached_tokens=record.cached_tokens,
+        reasoning_tokens=record.reasoning_tokens,
+        stop_string=record.stop_string,
         seed=plan.sampling.seed if plan else None,
         model=plan.model if plan else None,
         timings=Timings(

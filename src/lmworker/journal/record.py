@@ -53,6 +53,9 @@ class Record(BaseModel):
     deadline: int | None = None
     first_token: int | None = None
     cached_tokens: int = 0
+    reasoning_tokens: int | None = None
+    stop_string: str | None = None
+    """Only the worker that ends the job knows it, so Redis has it only in the outcome."""
     outcome: str | None = None
 
     @classmethod

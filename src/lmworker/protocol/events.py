@@ -58,6 +58,8 @@ class DoneEvent(_Event):
     generation_tokens: int
     cached_tokens: int
     timings: Timings
+    reasoning_tokens: WhereItApplies[int] = None
+    stop_string: WhereItApplies[str] = None
 
 
 class ErrorEvent(_Event):

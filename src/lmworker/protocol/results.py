@@ -76,6 +76,10 @@ class GenerateResult(Reply):
     reasoning: WhereItApplies[str] = None
     tool_calls: WhereItApplies[list[ToolCall]] = None
     logprobs: WhereItApplies[list[TokenLogprobs]] = None
+    reasoning_tokens: WhereItApplies[int] = None
+    """Those of `generation_tokens` that were reasoning."""
+    stop_string: WhereItApplies[str] = None
+    """The one of `stop` that ended the answer."""
 
 
 class RenderResult(Reply):

@@ -73,6 +73,16 @@ class Generation:
         self._is_flushed = False
         self._lock = threading.RLock()
 
+    @property
+    def reasoning_tokens(self) -> int:
+        """How many of the tokens that have been decoded are reasoning."""
+        return self._transcript.reasoning_tokens
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that has ended the answer, if any."""
+        return self._transcript.stop_string
+
     def replay(self, published: Answer) -> None:
         """Catch up with what another worker published, so that `take` gives only what is new.
 

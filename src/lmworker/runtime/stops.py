@@ -13,7 +13,8 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.matched = False
+        self.matched: str | None = None
+        """The stop string that has come."""
         self.signs: dict[int, str] = {}
         """What to feed in for tokens that have no text of their own."""
 
@@ -28,10 +29,10 @@ class StopFilter:
         if self.matched:
             return ""
         text = self._held + text
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.matched = True
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            start, self.matched = min(found)
             self._held = ""
-            return text[: min(found)]
+            return text[:start]
         safe = 0
         while not any(stop.startswith(text[safe:]) for stop in self._stops):
             safe += 1
@@ -60,6 +61,7 @@ class SpecialTokenStopFilter(StopFilter):
             signed_stops = [stop.replace(text, sign) for stop in signed_stops]
         super().__init__([*stops, *signed_stops])
         self.signs = signs
+        self._as_given = dict(zip(signed_stops, stops, strict=True))
         self._erased = dict.fromkeys(map(ord, signs.values()))
         # With a sign taken out, the text on its two sides can join to a stop string.
         self._joined = StopFilter(stops)
@@ -74,5 +76,6 @@ class SpecialTokenStopFilter(StopFilter):
 
     def _without_signs(self, text: str) -> str:
         safe = self._joined.add(text.translate(self._erased))
-        self.matched |= self._joined.matched
+        if matched := self.matched or self._joined.matched:
+            self.matched = self._as_given.get(matched, matched)
         return safe

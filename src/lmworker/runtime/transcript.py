@@ -28,11 +28,18 @@ class Transcript:
         self.pending = Answer(text=plan.primer)
         """What is settled, and has not been taken by the generation yet."""
         self.has_calls = False
+        self.reasoning_tokens = 0
+        """Those between the markers. It is exact where the markers are tokens of their own."""
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that has come, if any."""
+        return self._stops.matched
 
     @property
     def is_stopped(self) -> bool:
         """Whether a stop string has come, or the one call that the answer may make."""
-        return self._stops.matched or (self._reader is not None and self._reader.is_finished)
+        return bool(self.stop_string or (self._reader and self._reader.is_finished))
 
     def add(self, tokens: list[int]) -> None:
         """Read the next tokens. Where one could stop the answer, give them one by one."""
@@ -42,23 +49,27 @@ class Transcript:
             if token in self._ends and token not in self._stops.signs:
                 continue
             if token in signs:
-                self._read(self._decoder.add_all(shown) + self._decoder.flush() + signs[token])
+                text = self._decoder.add_all(shown) + self._decoder.flush()
+                self._read(text + signs[token], len(shown))
                 shown = []
             elif token not in self._hidden:
                 shown.append(token)
         if shown:
-            self._read(self._decoder.add_all(shown))
+            self._read(self._decoder.add_all(shown), len(shown))
 
     def end(self) -> None:
         """Release what is held back."""
-        self._read(self._decoder.flush(), is_last=True)
+        self._read(self._decoder.flush(), 0, is_last=True)
         self.pending.text += self._stops.flush()
 
-    def _read(self, text: str, is_last: bool = False) -> None:
+    def _read(self, text: str, token_count: int, is_last: bool = False) -> None:
         if self._reader is None:
             self.pending.text += self._stops.add(text)
         elif not self.is_stopped:
+            was_in_reasoning = self._reader.is_in_reasoning
             read = self._reader.add(text, is_last)
+            if was_in_reasoning or read.reasoning:
+                self.reasoning_tokens += token_count
             read.text = self._stops.add(read.text)
             if self._space_can_stop and self._stops.would_match(self._reader.held_space):
                 read.text += self._stops.add(self._reader.held_space)

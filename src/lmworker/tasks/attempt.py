@@ -343,6 +343,10 @@ class Attempt:
         # An outside engine may tell this only as the answer ends.
         if self._counts_cached_tokens and generation.cached_tokens != self.record.cached_tokens:
             self._set_field("cached_tokens", generation.cached_tokens)
+        if generation.reasoning_tokens > (self.record.reasoning_tokens or 0):
+            self._set_field("reasoning_tokens", generation.reasoning_tokens)
+        if new.cause == "stop":
+            self.record.stop_string = generation.stop_string
         if new:
             fields = new.fields()
             if self.record.attempt > 1:

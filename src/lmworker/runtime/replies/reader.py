@@ -60,7 +60,7 @@ class ReplyReader:
             if token in self.signs
         }
         self._erased = erased
-        self._is_in_reasoning = False
+        self.is_in_reasoning = False
         self.is_finished = False
         """The answer has the one call that it may make, and nothing more is read."""
         self._steps = self._channels() if shape.is_harmony else self._tagged()
@@ -78,7 +78,7 @@ class ReplyReader:
     @property
     def held_space(self) -> str:
         """White space that is text unless a marker follows it."""
-        if self._is_in_reasoning or self.is_finished:
+        if self.is_in_reasoning or self.is_finished:
             return ""
         held = self._input.text
         return held.removesuffix(held.lstrip())
@@ -119,13 +119,13 @@ class ReplyReader:
         form = self._form if self._shape.calls_end_thinking else None
         markers = [closer, self._marker(form.opener)] if form else [closer]
         yield from source.skip(string.whitespace)
-        self._is_in_reasoning = True
+        self.is_in_reasoning = True
         while marker := (yield from source.until(markers, self._think, trim=True)):
             if form is None or marker == closer:
                 source.take(closer)
                 break
             yield from self._calls_in_reasoning(form, closer)
-        self._is_in_reasoning = False
+        self.is_in_reasoning = False
         yield from source.skip("\n", len(gap_after(thinking)))
 
     def _calls_in_reasoning(self, form: CallFormat, end_of_reasoning: str) -> Waiting[None]:
