@@ -20,8 +20,8 @@ override PROMPT := $(value PROMPT)
 export PROMPT
 
 .PHONY: run test test-kernels test-faults test-oldest test-clients test-vllm lint chaos soak big-batch
-.PHONY: big-requests big-texts idle-streams models
-.PHONY: bench bench-fleet bench-host bench-limits bench-phases bench-quality bench-tenants
+.PHONY: big-batch-api big-requests big-texts idle-streams models
+.PHONY: bench bench-fleet bench-gateway bench-host bench-limits bench-phases bench-quality bench-tenants
 .PHONY: gpu-check gpu $(GPU_TARGETS) gpu-wheels gpu-rehearsal gpu-image
 
 run: .venv/.worker
@@ -65,6 +65,9 @@ soak: .venv/.dev
 big-batch: .venv/.dev
 	$(BIN)/python -m tests.long.batch
 
+big-batch-api: .venv/.dev
+	$(BIN)/python -m tests.long.batches_api $(ARGS)
+
 big-requests: .venv/.dev
 	$(BIN)/python -m tests.long.requests $(ARGS)
 
@@ -83,6 +86,9 @@ test-clients: .venv/.dev
 
 bench-fleet: .venv/.dev
 	$(BIN)/python -m benchmarks.fleet $(ARGS)
+
+bench-gateway: .venv/.dev
+	$(BIN)/python -m benchmarks.gateway $(ARGS)
 
 bench-tenants: .venv/.dev
 	$(BIN)/python -m benchmarks.tenants $(ARGS)

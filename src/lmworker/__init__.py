@@ -44,6 +44,7 @@ from lmworker.protocol.results import (
     ToolCall,
 )
 from lmworker.protocol.tenants import JobSummary, Limits, Position, Tenant, Usage, UsageRow
+from lmworker.protocol.webhooks import Webhook
 
 # A pickle names its class's module, and earlier releases had these two at the top.
 sys.modules["lmworker.events"] = sys.modules[ChunkEvent.__module__]
@@ -56,5 +57,5 @@ __all__ = [
     "Job", "JobSummary", "Limits", "Message", "ModelChanged", "NotFound", "Position", "QueueFull",
     "QuotaExceeded", "RenderResult", "ResumeEvent", "StartEvent", "Tenant", "Timings",
     "TokenLogprobs", "TokenizeResult", "TooLarge", "ToolCall", "Unavailable", "Unsupported",
-    "Usage", "UsageRow", "WaitTimeout", "WorkerLost",
+    "Usage", "UsageRow", "WaitTimeout", "Webhook", "WorkerLost",
 ]  # fmt: skip

@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from lmworker.client.asynchronous import AsyncJob
@@ -120,17 +121,26 @@ async def _async_body(job: AsyncJob, reader: Reader, keep_alive: float) -> Async
     try:
         with reader:
             yield _OPENING
-            while not reader.finished:
-                # The read outlasts a keep-alive, which thus needs nothing from Redis.
-                reading = asyncio.create_task(job._connection.run(reader.read(None)))
-                try:
-                    while not await _ends_within(reading, keep_alive):
-                        yield KEEP_ALIVE
-                finally:
-                    _abandon(reading)
-                yield _frames(reading.result())
+            async with aclosing(follow(job, reader, keep_alive)) as reads:
+                async for events in reads:
+                    yield KEEP_ALIVE if events is None else _frames(events)
     except Error as error:
         yield _broken_off(job.id, error)
+
+
+async def follow(
+    job: AsyncJob, reader: Reader, keep_alive: float
+) -> AsyncGenerator[list[Event] | None, None]:
+    """Yield the events of each read, and None after every `keep_alive` seconds of silence."""
+    while not reader.finished:
+        # The read outlasts a keep-alive, which thus needs nothing from Redis.
+        reading = asyncio.create_task(job._connection.run(reader.read(None)))
+        try:
+            while not await _ends_within(reading, keep_alive):
+                yield None
+        finally:
+            _abandon(reading)
+        yield reading.result()
 
 
 async def _ends_within(task: asyncio.Task[Any], seconds: float) -> bool:

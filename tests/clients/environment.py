@@ -20,9 +20,11 @@ OFFLINE = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "LITELLM_LOCAL_POLICY_TEMPLATES": "True",
     "LITELLM_MODE": "PRODUCTION",  # or it reads a .env file
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "OTEL_SDK_DISABLED": "true",
     "PYDANTIC_AI_NO_BANNER": "1",
     "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+    "REDOCLY_TELEMETRY": "off",
 }
 """A client's only variables, so it finds no key for a tracing service either."""
 
@@ -46,7 +48,8 @@ def install():
         subprocess.run(["npm", "install", *quietly], cwd=NODE_FOLDER, check=True)
         shutil.copy(package, _HOME)
     # Node looks for packages beside the program.
-    shutil.copy(SOURCES / "with_ai_sdk.js", NODE_FOLDER)
+    for name in ("with_ai_sdk.js", "with_generated_types.ts"):
+        shutil.copy(SOURCES / name, NODE_FOLDER)
 
 
 def _needs_install(wanted):

@@ -4,10 +4,11 @@ import { generateText, stepCountIs, streamText, tool } from "ai";
 import { z } from "zod";
 
 const [provider, baseURL, apiKey] = process.argv.slice(2);
-const model =
-  provider === "openai"
-    ? createOpenAI({ baseURL, apiKey }).chat("scripted")
-    : createOpenAICompatible({ name: "lmworker", baseURL, apiKey })("scripted");
+const model = {
+  default: createOpenAI({ baseURL, apiKey }),
+  chat: createOpenAI({ baseURL, apiKey }).chat,
+  compatible: createOpenAICompatible({ name: "lmworker", baseURL, apiKey }),
+}[provider]("scripted");
 const common = { model, experimental_telemetry: { isEnabled: false } };
 
 const weather = tool({

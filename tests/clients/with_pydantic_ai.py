@@ -1,12 +1,13 @@
 import asyncio
 import json
+import os
 import sys
 
 from pydantic_ai import Agent
 from pydantic_ai.models.openai import OpenAIChatModel
-from pydantic_ai.providers.openai import OpenAIProvider
 
-URL, KEY = sys.argv[1:]
+WAY, URL, KEY = sys.argv[1:]
+os.environ.update(OPENAI_BASE_URL=URL, OPENAI_API_KEY=KEY)
 
 
 def weather(city: str) -> str:
@@ -15,7 +16,7 @@ def weather(city: str) -> str:
 
 
 async def main():
-    model = OpenAIChatModel("scripted", provider=OpenAIProvider(base_url=URL, api_key=KEY))
+    model = "openai:scripted" if WAY == "default" else OpenAIChatModel("scripted")
     plain = Agent(model)
     with_tools = Agent(model, tools=[weather])
 

@@ -25,6 +25,7 @@ MOST_PERCENT = 5
 SETTLING_SECONDS = 3
 BUSY_TOKENS = 300
 CHAT = {"model": "idle", "messages": [{"role": "user", "content": "Hi"}]}
+RESPONSE = {"model": "idle", "input": "Hi", "stream": True}
 
 
 async def post(port, path, body):
@@ -36,9 +37,8 @@ async def post(port, path, body):
 
 
 @contextlib.asynccontextmanager
-async def gateway_requests(fleet, gateway, count, stream):
-    body = {**CHAT, "stream": stream}
-    opened = [await post(gateway.port, "/v1/chat/completions", body) for _ in range(count)]
+async def gateway_requests(fleet, gateway, count, path, body):
+    opened = [await post(gateway.port, path, body) for _ in range(count)]
     yield gateway.process.pid
     for _, writer in opened:
         writer.close()
@@ -70,8 +70,15 @@ async def client_readers(fleet, gateway, count, read):
 
 
 CASES = {
-    "gateway, streaming": (gateway_requests, True),
-    "gateway, not streaming": (gateway_requests, False),
+    "gateway, streaming": (gateway_requests, "/v1/chat/completions", {**CHAT, "stream": True}),
+    "gateway, not streaming": (gateway_requests, "/v1/chat/completions", CHAT),
+    "gateway, responses": (gateway_requests, "/v1/responses", RESPONSE),
+    "gateway, background": (gateway_requests, "/v1/responses", {**RESPONSE, "background": True}),
+    "gateway, messages": (
+        gateway_requests,
+        "/v1/messages",
+        {**CHAT, "stream": True, "max_tokens": 9},
+    ),
     "gateway, job events": (gateway_readers,),
     "AsyncJob.events": (client_readers, lambda job: anext(job.events())),
     "AsyncJob.result": (client_readers, lambda job: job.result()),

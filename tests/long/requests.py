@@ -27,7 +27,7 @@ from lmworker.batch.ledger import Ledger
 from lmworker.batch.rows import Source
 from lmworker.batch.run import Batch
 from lmworker.client.router import Router
-from lmworker.openai_api.completion_requests import CHAT, COMPLETIONS
+from lmworker.dialects.completions.request import CHAT, COMPLETIONS
 from lmworker.settings import ClientSettings
 from lmworker.signatures import Signatures
 from tests.support import hostile

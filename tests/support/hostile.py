@@ -9,7 +9,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from lmworker.openai_api import completion_requests
+from lmworker.dialects.completions import request as completion_requests
+from lmworker.dialects.completions import shapes
 from lmworker.protocol import requests
 from lmworker.protocol.task_table import TASKS
 
@@ -169,8 +170,8 @@ def _places_of(target, kinds, usual):
 
 _INPUTS = ("prompt", "messages")
 _ROUTES = {
-    completion_requests.CHAT: (completion_requests._Chat, {"messages": [_HELLO]}),
-    completion_requests.COMPLETIONS: (completion_requests._Completions, {"prompt": "Hello"}),
+    completion_requests.CHAT: (shapes.ChatOptions, {"messages": [_HELLO]}),
+    completion_requests.COMPLETIONS: (shapes.CompletionOptions, {"prompt": "Hello"}),
 }
 KINDS = {task.name: task.request for task in TASKS}
 

@@ -8,10 +8,10 @@ import pytest
 
 import lmworker
 from lmworker import Error, InvalidRequest, errors
+from lmworker.dialects.errors import describe
 from lmworker.host.logs import without_content
 from lmworker.journal.ending import state_after
 from lmworker.journal.record import unwrap, wrap
-from lmworker.openai_api.errors import describe
 from lmworker.protocol.events import ErrorEvent, parse_event
 from lmworker.protocol.requests import GenerateFields
 from lmworker.protocol.validation import validate

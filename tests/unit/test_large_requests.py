@@ -14,9 +14,9 @@ from lmworker import Error, InvalidRequest, TooLarge
 from lmworker.batch import table
 from lmworker.batch.rows import Source
 from lmworker.client import operations
+from lmworker.dialects.completions.request import CHAT, COMPLETIONS, read_completion_request
 from lmworker.journal.jobs import Jobs
 from lmworker.journal.message import compose
-from lmworker.openai_api.completion_requests import CHAT, COMPLETIONS, read_completion_request
 from lmworker.protocol import bounded_json, task_table, validation
 from lmworker.protocol.bounded_json import Budget
 from lmworker.protocol.requests import EnqueueOptions, GenerateFields

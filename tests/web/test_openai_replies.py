@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from lmworker import EngineError
-from lmworker.openai_api.logprobs import Logprobs
+from lmworker.dialects.logprobs import Logprobs
 from lmworker.protocol.events import ChunkEvent
 from lmworker.testing import ScriptedWorker
 from tests.support.fleet import Fleet

@@ -9,8 +9,8 @@ from openai.types import completion_create_params as completions
 from openai.types.chat import completion_create_params as chat
 
 from lmworker import Error
-from lmworker.openai_api.completion_requests import CHAT, COMPLETIONS, read_completion_request
-from lmworker.openai_api.errors import describe
+from lmworker.dialects.completions.request import CHAT, COMPLETIONS, read_completion_request
+from lmworker.dialects.errors import describe
 from lmworker.protocol.requests import GenerateFields
 from lmworker.protocol.validation import validate
 from lmworker.settings import ClientSettings

@@ -11,8 +11,8 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from lmworker.batch.lines import read_lines
 from lmworker.errors import ConfigError, Conflict, InvalidRequest
+from lmworker.protocol.lines import read_lines
 
 FORMAT = 1
 _OPENING = '{"v": '

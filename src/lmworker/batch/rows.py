@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lmworker.batch.lines import Line, read_lines
 from lmworker.batch.table import FIELDS, Table, plain, value_of
+from lmworker.dialects.batches.rows import ENDPOINTS, check_wrapping
 from lmworker.errors import ConfigError, Error, InvalidRequest, TooLarge
-from lmworker.openai_api.completion_requests import CHAT, COMPLETIONS
 from lmworker.protocol import bounded_json
 from lmworker.protocol.bounded_json import Budget
+from lmworker.protocol.lines import Line, read_lines
 from lmworker.settings import ClientSettings
 
 FORMATS = ("jsonl", "csv", "text")
@@ -168,9 +168,5 @@ def _read_fields(row: Row, fields: Any) -> None:
         return
     url = fields.get("url")
     row.url = url if isinstance(url, str) and url else "none"
-    if row.url not in (CHAT, COMPLETIONS):
-        raise InvalidRequest(f"should be {CHAT} or {COMPLETIONS}", field="url")
-    is_plain = fields.keys() <= {"method", "url", "body"} and fields.get("method", "POST") == "POST"
-    if not (is_plain and isinstance(fields.get("body"), dict)):
-        raise InvalidRequest('should have custom_id, the method "POST", url, and an object as body')
+    check_wrapping(fields, ENDPOINTS)
     row.fields = fields["body"]

@@ -12,24 +12,17 @@ from lmworker.batch.ledger import Ledger
 from lmworker.batch.rows import Row
 from lmworker.client.asynchronous import AsyncJob
 from lmworker.client.router import NoWorkers, Router
-from lmworker.errors import (
-    Conflict,
-    Error,
-    InvalidRequest,
-    NotFound,
-    QueueFull,
-    QuotaExceeded,
-    Unavailable,
-)
-from lmworker.openai_api.completion_requests import CHAT, read_completion_request
-from lmworker.openai_api.replies import Replies, cancelled
+from lmworker.dialects.batches.rows import answered, translate
+from lmworker.dialects.completions.request import CHAT
+from lmworker.dialects.errors import cancelled
+from lmworker.errors import Conflict, Error, InvalidRequest, NotFound, Unavailable
 from lmworker.protocol.results import GenerateResult
+from lmworker.protocol.tenants import is_passing
 from lmworker.protocol.validation import digest
 from lmworker.transport.steps import T, ping
 
 _RETRY_SECONDS = 1
 _NOT_OF_THE_ANSWER = ("priority", "expires", "retention", "tenant")
-_PASSING_LIMITS = ("max_waiting", "tokens_per_minute")
 
 
 class Batch:
@@ -120,26 +113,23 @@ class Batch:
     async def _answer(
         self, row: Row, fields: dict[str, Any], request: str, jobs: list[AsyncJob]
     ) -> dict[str, Any]:
-        completion_request = None
+        queue = await _patiently(lambda: self._router.queue_for(fields.get("model")))
+        whose = [socket.gethostname(), str(self._ledger.path), queue, row.custom_id, request]
+        start_of_ids = f"batch-{digest({'of': whose})}"
+        translation = None
+        requests: Sequence[dict[str, Any]] = [{n: v for n, v in fields.items() if n != "model"}]
         if row.url:
-            completion_request = read_completion_request(row.url, fields, self._router.settings)
-        if completion_request and completion_request.streams:
-            raise InvalidRequest("has no use in a batch", field="stream")
+            translation = translate(row.url, fields, f"{start_of_ids}-0", self._router.settings)
+            requests = translation.jobs
         if "job_id" in fields:
             raise InvalidRequest("a batch chooses it", field="job_id", hint="give a custom_id")
-        queue = await _patiently(lambda: self._router.queue_for(fields.get("model")))
-        plain = {name: value for name, value in fields.items() if name != "model"}
-        whose = [socket.gethostname(), str(self._ledger.path), queue, row.custom_id, request]
-        requests = completion_request.jobs if completion_request else [plain]
-        for index in range(len(requests)):
-            jobs.append(self._router.job(f"batch-{digest({'of': whose})}-{index}"))
+        jobs += [self._router.job(f"{start_of_ids}-{index}") for index in range(len(requests))]
         self._in_flight.update(jobs)
         results = await self._outlast_trouble(lambda: self._run_jobs(queue, jobs, requests))
         self._answered_at = time.monotonic()
-        if not completion_request:
-            return {"result": results[0].model_dump()}
-        body = Replies(completion_request, jobs[0].id).whole(results)
-        return {"response": {"status_code": 200, "request_id": jobs[0].id, "body": body}}
+        if translation:
+            return {"response": answered(jobs[0].id, translation.whole(results))}
+        return {"result": results[0].model_dump()}
 
     async def _outlast_trouble(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Try again while Redis is full or loses jobs, until no row has ended for `redis_wait`."""
@@ -184,10 +174,9 @@ class Batch:
 async def _patiently(attempt: Callable[[], Awaitable[T]]) -> T:
     while True:
         try:
-            with suppress(QueueFull, NoWorkers):
-                return await attempt()
-        except QuotaExceeded as refusal:
-            if refusal.field not in _PASSING_LIMITS or refusal.retry_after is None:
+            return await attempt()
+        except Error as refusal:
+            if not (is_passing(refusal) or isinstance(refusal, NoWorkers)):
                 raise
         await asyncio.sleep(_RETRY_SECONDS)
 

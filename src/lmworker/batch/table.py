@@ -11,14 +11,15 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from lmworker.batch.lines import Line
 from lmworker.errors import ConfigError, Error, InvalidRequest, TooLarge
 from lmworker.protocol import bounded_json
 from lmworker.protocol.bounded_json import Budget
+from lmworker.protocol.lines import Line
 from lmworker.protocol.requests import GenerateFields
 
-FIELDS = GenerateFields.__annotations__.keys() - {"prompt", "messages", "metadata", "tenant"}
-"""A column named `tenant` is the user's own data, and does not say who pays for its row."""
+_OWN_DATA = {"tenant", "webhook_url"}
+"""Such a column is the user's own data. It does not say who pays for a row, or whom to call."""
+FIELDS = GenerateFields.__annotations__.keys() - {"prompt", "messages", "metadata", *_OWN_DATA}
 _HEADER_LINES = 20
 MOST_CELLS = 20_000
 """In one record. A spreadsheet has at most 16,384 columns."""

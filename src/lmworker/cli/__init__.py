@@ -10,6 +10,7 @@ import click
 from lmworker.cli import client_commands, inspection, job_commands, services, tenant_commands
 from lmworker.cli.batch import batch
 from lmworker.cli.run import run
+from lmworker.cli.webhook_commands import webhooks
 from lmworker.errors import ConfigError, Error
 from lmworker.settings import check_environment
 
@@ -38,6 +39,7 @@ class _Commands(click.Group):
     commands=[
         run,
         batch,
+        webhooks,
         *services.COMMANDS,
         *inspection.COMMANDS,
         *client_commands.COMMANDS,

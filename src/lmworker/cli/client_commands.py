@@ -32,7 +32,7 @@ _wait_flag = click.option(
 
 
 @click.command()
-@generate_flags("retention", "job_id", "priority", "expires", "tenant")
+@generate_flags("retention", "job_id", "priority", "expires", "tenant", "webhook_url")
 @click.option("--detach", is_flag=True, help="Print the job's id, and leave it running.")
 @settings_flags(ClientSettings)
 def generate(as_json: bool, detach: bool, **given: Any) -> None:

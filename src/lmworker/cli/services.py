@@ -77,7 +77,7 @@ def metrics(**given: Any) -> None:
 @click.command()
 @settings_flags(GatewaySettings, own="gateway_")
 def gateway(**given: Any) -> None:
-    """Serve the queues over HTTP: OpenAI's API, and jobs that outlive their request."""
+    """Serve the queues over HTTP: OpenAI's and Anthropic's APIs, and lmworker's own jobs."""
     settings = take_settings(GatewaySettings, given)
     with _serving("gateway", settings):
         from lmworker.gateway.server import serve

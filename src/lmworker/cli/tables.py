@@ -1,6 +1,17 @@
-"""Text in columns."""
+"""What the commands that list things share."""
 
 from collections.abc import Sequence
+
+import click
+
+
+class ListingGroup(click.Group):
+    """With no subcommand, it runs `list`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names):
+            args = ["list", *args]
+        return super().parse_args(ctx, args)
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

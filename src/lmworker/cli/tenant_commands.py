@@ -9,7 +9,7 @@ import click
 
 from lmworker.cli.connecting import client_for, run_op
 from lmworker.cli.flags import field_flags, given_fields, json_flag, settings_flags, take_settings
-from lmworker.cli.tables import table
+from lmworker.cli.tables import ListingGroup, table
 from lmworker.journal.api_keys import ApiKeys, StoredKey
 from lmworker.journal.usage import as_csv
 from lmworker.protocol.tenants import AMOUNTS, Limits, Tenant
@@ -18,16 +18,7 @@ from lmworker.settings import ClientSettings
 _LIMITS = list(Limits.__annotations__)
 
 
-class _Listing(click.Group):
-    """With no subcommand, it runs `list`."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names):
-            args = ["list", *args]
-        return super().parse_args(ctx, args)
-
-
-@click.group(cls=_Listing)
+@click.group(cls=ListingGroup)
 def tenants() -> None:
     """List the tenants, or change one's weight and limits."""
 
@@ -72,7 +63,7 @@ def unset_limits(tenant: str, limits: tuple[str, ...], as_json: bool, **given: A
     print(changed.model_dump_json() if as_json else _tenants_table([changed]))
 
 
-@click.group(cls=_Listing)
+@click.group(cls=ListingGroup)
 def keys() -> None:
     """List, create, rotate and revoke the gateway's API keys."""
 

@@ -6,7 +6,7 @@ from typing import Any, Self, Unpack
 
 from lmworker.client import operations
 from lmworker.client.operations import PREFILL_TIMEOUT, TEXT_TIMEOUT
-from lmworker.journal import listing, tenants, usage
+from lmworker.journal import listing, tenants, usage, webhooks
 from lmworker.journal.jobs import Jobs
 from lmworker.journal.presence import Presence
 from lmworker.journal.reader import Reader
@@ -21,6 +21,7 @@ from lmworker.protocol.requests import (
 )
 from lmworker.protocol.task_table import Result, Task
 from lmworker.protocol.tenants import JobSummary, Position, Tenant, Usage
+from lmworker.protocol.webhooks import Webhook
 from lmworker.settings import ClientSettings
 from lmworker.transport.async_connection import AsyncConnection
 
@@ -293,6 +294,19 @@ class AsyncClient:
             Unavailable: Redis is out of reach for longer than `redis_wait`.
         """
         return await self._connection.run(tenants.set_limits(self._jobs.settings, tenant, limits))
+
+    async def webhooks(self, tenant: str | None = None, status: str | None = None) -> list[Webhook]:
+        """Return the newest 1,000 webhooks that no receiver has accepted, from all queues.
+
+        Args:
+            tenant: Only this tenant's.
+            status: Only those that are `pending`, or those that were `given_up`.
+
+        Raises:
+            InvalidRequest: an argument is wrong.
+            Unavailable: Redis is out of reach for longer than `redis_wait`.
+        """
+        return await self._connection.run(webhooks.undelivered(self._jobs.settings, tenant, status))
 
     async def render(
         self, *, timeout: float | None = TEXT_TIMEOUT, **fields: Unpack[RenderFields]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lmworker.journal import calls, reader
-from lmworker.journal.jobs import Jobs
+from lmworker.journal.jobs import Jobs, Origin
 from lmworker.journal.record import read_outcome
 from lmworker.protocol import requests, results
 from lmworker.protocol.events import ChunkEvent, ErrorEvent, Event
@@ -17,7 +17,7 @@ TEXT_TIMEOUT = 60.0
 PREFILL_TIMEOUT = 600.0
 
 
-def generate(jobs: Jobs, given: Mapping[str, Any]) -> Op[str]:
+def generate(jobs: Jobs, given: Mapping[str, Any], origin: Origin | None = None) -> Op[str]:
     """Enqueue a job, and return its id."""
     fields = dict(given)
     if not is_small(fields):
@@ -28,7 +28,7 @@ def generate(jobs: Jobs, given: Mapping[str, Any]) -> Op[str]:
     job_id = options.get("job_id") or str(uuid.uuid4())
     if request.get("tenant") == requests.DEFAULT_TENANT:
         del request["tenant"]  # it is the same request, and a worker of any release takes it
-    yield from jobs.enqueue(job_id, request, options)
+    yield from jobs.enqueue(job_id, request, options, origin=origin)
     return job_id
 
 

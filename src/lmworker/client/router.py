@@ -9,10 +9,11 @@ from typing import Any
 
 from lmworker.client import operations
 from lmworker.client.asynchronous import AsyncJob
-from lmworker.errors import InvalidRequest, NotFound, Unavailable
+from lmworker.errors import InvalidRequest, Unavailable
 from lmworker.journal import worker_registry
-from lmworker.journal.jobs import Jobs
+from lmworker.journal.jobs import Jobs, Origin
 from lmworker.journal.presence import Presence
+from lmworker.protocol.reports import FleetStatus
 from lmworker.protocol.results import Reply
 from lmworker.protocol.task_table import Task
 from lmworker.settings import ClientSettings
@@ -42,6 +43,7 @@ class Router:
         )
         self._jobs = functools.cache(lambda name: Jobs(settings.model_copy(update={"queue": name})))
         self._presence = Presence(settings)
+        self._fleet = FleetStatus(workers=[], queues=[])
         self._models: dict[str, str] = {}
         self._seen = -math.inf
         self._missed_at: dict[str, float] = {}
@@ -91,13 +93,18 @@ class Router:
             since = time.monotonic()
             await asyncio.sleep(_RETRY_SECONDS)
             models = await self.models(since)
-        if model in _names(models):
-            return models.get(model, model)
         if not models:
             raise NoWorkers("no worker is up, so none is served", field="model")
-        raise NotFound(
-            f"{model[:200]!a} is not served; there is {', '.join(sorted(models))}", field="model"
-        )
+        return self._fleet.queue_for(model, self.settings.queue)
+
+    async def fleet(self) -> FleetStatus:
+        """Return the workers as they were a second ago at most.
+
+        Raises:
+            Unavailable: Redis is out of reach for longer than `redis_wait`.
+        """
+        await self.models()
+        return self._fleet
 
     def job(self, job_id: str) -> AsyncJob:
         """Return a handle on any queue's job, without checking that the job exists.
@@ -107,17 +114,20 @@ class Router:
         """
         return AsyncJob(self.connection, self._jobs(self.settings.queue), self._presence, job_id)
 
-    async def generate(self, queue: str, fields: Mapping[str, Any]) -> AsyncJob:
+    async def generate(
+        self, queue: str, fields: Mapping[str, Any], origin: Origin | None = None
+    ) -> AsyncJob:
         """Enqueue a job, and return its handle without waiting for a worker.
 
         Args:
             queue: From `queue_for`.
             fields: The arguments of `AsyncClient.generate`.
+            origin: What to keep in the job's record.
 
         Raises:
             Error: any error of `AsyncClient.generate`.
         """
-        job_id = await self.connection.run(operations.generate(self._jobs(queue), fields))
+        job_id = await self.connection.run(operations.generate(self._jobs(queue), fields, origin))
         return self.job(job_id)
 
     async def call(self, queue: str, task: Task[Reply], fields: Mapping[str, Any]) -> Any:
@@ -154,6 +164,7 @@ class Router:
         models = fleet.queues_by_model(self.settings.queue)
         for name in _names(self._models) - _names(models):
             self._missed_at[name] = now
+        self._fleet = fleet
         self._models = models
         self._seen = began
 

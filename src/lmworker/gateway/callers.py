@@ -8,8 +8,9 @@ import secrets
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from lmworker.errors import Error, InvalidRequest
+from lmworker.errors import InvalidRequest
 from lmworker.protocol.requests import DEFAULT_TENANT
+from lmworker.protocol.tenants import another_tenant
 
 _LONGEST_IDEMPOTENCY_KEY = 255
 
@@ -25,8 +26,8 @@ class Caller(NamedTuple):
     is_whole_tenant: bool = False
     """All of its tenant's jobs are its own, however they were enqueued."""
 
-    def new_id(self, idempotency_key: str | None = None) -> str:
-        """A job id that is signed as this caller's. One idempotency key always gives one id."""
+    def new_id(self, idempotency_key: str | None = None, prefix: str = "") -> str:
+        """An id that is signed as this caller's. One idempotency key always gives one id."""
         if idempotency_key is None:
             start = secrets.token_hex(16)
         elif 0 < len(idempotency_key) <= _LONGEST_IDEMPOTENCY_KEY:
@@ -35,12 +36,21 @@ class Caller(NamedTuple):
             raise InvalidRequest(
                 f"should be 1 to {_LONGEST_IDEMPOTENCY_KEY} long", field="Idempotency-Key"
             )
+        start = prefix + start
         return f"{start}-{self._sign('made', start)[:16]}"
 
     def has_made(self, job_id: str) -> bool:
         """Whether `new_id` gave this caller that id."""
         start, _, signature = job_id.rpartition("-")
         return not self.secret or same(signature, self._sign("made", start)[:16])
+
+    def owns(self, its_id: str, tenant: str) -> bool:
+        """Whether something that belongs to a tenant is this caller's."""
+        return self.has_made(its_id) or (self.is_whole_tenant and tenant == self.tenant)
+
+    def may_list(self, its_id: str) -> bool:
+        """The same for something on a list of this caller's tenant."""
+        return self.owns(its_id, self.tenant)
 
     def token(self, job_id: str) -> str:
         """Lets a browser read one job's events. An EventSource can send no header."""
@@ -51,9 +61,7 @@ class Caller(NamedTuple):
         if not self.secret:
             return named
         if named not in (None, self.tenant):
-            raise Error.from_code(
-                "forbidden", f"tenant: this key belongs to {self.tenant}", field="tenant"
-            )
+            raise another_tenant(self.tenant)
         return self.tenant
 
     def as_own(self, fields: Mapping[str, Any]) -> dict[str, Any]:

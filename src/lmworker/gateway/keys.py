@@ -63,9 +63,13 @@ class Keys:
                 raise Error.from_code("forbidden", f"{origin[:200]!a} is not in cors_origins")
             return Caller()
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and (caller := await self._holder_of(given.strip())):
-            return caller
-        raise Error.from_code("invalid_api_key", "send a valid key as Authorization: Bearer KEY")
+        bearer = given if scheme.lower() == "bearer" else ""
+        for key in filter(None, [bearer, request.headers.get("x-api-key")]):
+            if caller := await self._holder_of(key.strip()):
+                return caller
+        raise Error.from_code(
+            "invalid_api_key", "send a valid key as Authorization: Bearer KEY, or as x-api-key"
+        )
 
     async def reader(self, request: Request, job_id: str) -> Caller:
         """Who reads a job's events: the owner of the URL's token, or else as in `caller`."""

@@ -18,10 +18,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from lmworker.errors import ConfigError, Error
+from lmworker.gateway import openapi
+from lmworker.gateway.context import Gateway
 from lmworker.gateway.http import refusal
 from lmworker.gateway.keys import may_be_open
 from lmworker.gateway.request_log import RequestLog
-from lmworker.gateway.routes import Routes
+from lmworker.gateway.route import Handler, Route
+from lmworker.gateway.routes import ROUTES
 from lmworker.host.ports import cannot_listen, url_of
 from lmworker.journal.api_keys import ApiKeys
 from lmworker.settings import GatewaySettings
@@ -44,19 +47,28 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
+class _App(FastAPI):
+    """FastAPI parses no body here, so it does not know the routes' types."""
+
+    def openapi(self) -> dict[str, Any]:
+        self.openapi_schema = self.openapi_schema or openapi.document(ROUTES)
+        return self.openapi_schema
+
+
 def create_app(settings: GatewaySettings) -> FastAPI:
-    """Make the ASGI app. It has no schema pages, as FastAPI does not see the bodies."""
-    routes = Routes(settings)
+    """Make the ASGI app."""
+    gateway = Gateway(settings)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        await routes.keys.start()
+        await gateway.keys.start()
         yield
-        await routes.router.connection.close()
+        await gateway.router.connection.close()
 
-    app = FastAPI(openapi_url=None, lifespan=lifespan)
+    app = _App(openapi_url=None, lifespan=lifespan)
     app.state.closing = asyncio.Event()
-    app.include_router(routes.table())
+    for route in ROUTES:
+        app.add_api_route(route.path, _endpoint(gateway, route), methods=[route.method])
     for kind in (Error, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
     if origins := settings.cors_origins:
@@ -97,10 +109,17 @@ def serve(settings: GatewaySettings) -> None:
     _Server(config).run([listener])
 
 
+def _endpoint(gateway: Gateway, route: Route) -> Handler:
+    async def endpoint(request: Request) -> Response:
+        return await route.handler(gateway, request, **request.path_params)
+
+    return endpoint
+
+
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         code = "method_not_allowed" if error.status_code == 405 else "not_found"
         error = Error.from_code(code, f"there is no {request.method} {request.url.path[:200]}")
-    return refusal(
-        error if isinstance(error, Error) else Error("the gateway failed", hint="see its log")
-    )
+    if not isinstance(error, Error):
+        error = Error("the gateway failed", hint="see its log")
+    return refusal(error, request.scope)

@@ -40,6 +40,8 @@ class ClaimRequest:
     ignore_result: bool = False
     tenant: str | None = None
     """The one that a stock client's request names, if that could be read."""
+    webhook_url: str | None = None
+    """The same, if the worker may call it."""
 
 
 class Used(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from lmworker.errors import Error, Expired
 from lmworker.journal.record import Cause, Record, wrap
+from lmworker.protocol import webhooks
 from lmworker.protocol.answer import Answer
 from lmworker.protocol.events import DoneEvent, ErrorEvent
 from lmworker.protocol.plan import Plan
@@ -21,6 +22,8 @@ class Ending(NamedTuple):
     celery_state: str
     reason: str
     """The finish reason or the error's code, under which the queue counts it."""
+    is_announced: bool = True
+    """False if the job has failed because its webhook may not be called."""
 
 
 def conclude(record: Record, plan: Plan | None, answer: Answer, cause: Cause) -> Ending:
@@ -29,7 +32,8 @@ def conclude(record: Record, plan: Plan | None, answer: Answer, cause: Cause) ->
     if isinstance(cause, Error):
         event = ErrorEvent.model_validate(position | cause.as_dict())
         state = state_after(record.id, cause)
-        return Ending(event.model_dump_json(), "failed", wrap(cause), state, cause.code)
+        may_call = cause.field != webhooks.FIELD
+        return Ending(event.model_dump_json(), "failed", wrap(cause), state, cause.code, may_call)
 
     result = _result(record, plan, answer, cause)
     done = DoneEvent(**position, **result.model_dump(include=set(DoneEvent.model_fields)))

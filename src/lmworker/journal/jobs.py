@@ -37,6 +37,16 @@ class Snapshot:
     """The text of the event that was asked for, or nothing if it is gone."""
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What a job is a part of. `lua/enqueue.lua` explains the fields."""
+
+    response: bytes | None = None
+    input_items: bytes | None = None
+    batch_id: str | None = None
+    row: int | None = None
+
+
 class Jobs:
     """The jobs under one key prefix."""
 
@@ -56,7 +66,12 @@ class Jobs:
         }
 
     def enqueue(
-        self, job_id: str, request: GenerateFields, options: EnqueueOptions, usual_priority: int = 0
+        self,
+        job_id: str,
+        request: GenerateFields,
+        options: EnqueueOptions,
+        usual_priority: int = 0,
+        origin: Origin | None = None,
     ) -> Op[None]:
         """Record a job and queue it, unless that has been done already.
 
@@ -83,6 +98,8 @@ class Jobs:
             "retention": self.retention(request.get("retention")),
             "keeps_request": self.settings.keep_failed_requests,
             "max_depth": limit,
+            "webhook_url": request.get("webhook_url"),
+            **vars(origin or Origin()),
         }
         verdict = "busy"
         while verdict == "busy":
@@ -92,7 +109,7 @@ class Jobs:
         if verdict == "full":
             whose = "" if tenant == DEFAULT_TENANT else f" of the tenant {tenant}"
             raise QueueFull(f"{queue} has {limit} jobs{whose} waiting (max_queue_length)")
-        if verdict != "ok":
+        if verdict not in ("ok", "unwanted"):
             raise quota_exceeded(verdict)
 
     def retry(self, job_id: str, new_id: str) -> Op[None]:
@@ -179,9 +196,10 @@ class Jobs:
         arguments = {"job_id": record.id, "seq": record.seq, "ending": ending._asdict()}
         return bool((yield script("settle", arguments)))
 
-    def rule_out(self, job_id: str, cause: Cause) -> Op[None]:
+    def rule_out(self, job_id: str, cause: Cause, webhook_url: str | None) -> Op[None]:
         """End a job that will never be sent, because an earlier task of its chain has failed."""
-        yield script("expect", {"job_id": job_id, "retention": self.retention()})
+        arguments = {"job_id": job_id, "retention": self.retention(), "webhook_url": webhook_url}
+        yield script("expect", arguments)
         yield from self.settle((yield from self._inspect(job_id, 0)).record, cause)
 
     def cancel(self, job_id: str, *, even_unseen: bool = False) -> Op[bool]:

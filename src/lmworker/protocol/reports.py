@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, OnErrorOmit, model_validator
 
+from lmworker.errors import NotFound
 from lmworker.protocol.results import Reply
 
 State = Literal["standby", "loading", "ready", "paused", "draining", "blocked", "stuck"]
@@ -45,6 +46,7 @@ class WorkerReport(Reply):
     kv_usage: float | None = None
     tokens_per_second: float = 0
     uptime_seconds: float
+    webhook_hosts: tuple[str, ...] = ()
     # A metric in a form from another release is left out, and the rest of the report stands.
     counters: dict[str, OnErrorOmit[int]] = Field(default_factory=dict)
     histograms: dict[str, OnErrorOmit[Histogram]] = Field(default_factory=dict)
@@ -90,6 +92,14 @@ class FleetStatus(Reply):
             if not worker.queue.startswith(PRIVATE_QUEUES):
                 queues.setdefault(worker.model, worker.queue)
         return queues
+
+    def queue_for(self, model: str, preferred: str) -> str:
+        """The queue of a model that is named by itself or by its queue, or raise `NotFound`."""
+        queues = self.queues_by_model(preferred)
+        if model not in queues and model not in queues.values():
+            served = ", ".join(sorted(queues))
+            raise NotFound(f"{model[:200]!a} is not served; there is {served}", field="model")
+        return queues.get(model, model)
 
     def warnings(self) -> list[str]:
         """What an operator should see to."""

@@ -148,6 +148,8 @@ class GenerateFields(ChatFields, SamplingFields, total=False):
     """Jobs with different salts share no cached prefix."""
     tenant: Name
     """Whose job it is, for fair shares, limits and usage (default)."""
+    webhook_url: str
+    """Where the job's end is announced. Its host must be in the workers' webhook_hosts."""
 
 
 @strict_fields

@@ -6,10 +6,12 @@ from typing import Annotated
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from lmworker.errors import Error, QueueFull, QuotaExceeded
 from lmworker.protocol.requests import Name, strict_fields
 from lmworker.protocol.results import JobStatus, Reply
 
 MOST_JOBS_IN_A_PAGE = 1000
+_PASSING_LIMITS = ("max_waiting", "tokens_per_minute")
 
 _Count = Annotated[int, Field(ge=0, le=10**14 - 1)]  # Lua's JSON keeps 14 digits
 
@@ -112,3 +114,15 @@ class JobSummary(Reply):
     """Its finish reason or its error's code, once it has ended."""
     prompt_tokens: int
     generation_tokens: int
+
+
+def is_passing(refusal: Error) -> bool:
+    """Whether a job that is refused now will be accepted soon, so that a batch should wait."""
+    if isinstance(refusal, QuotaExceeded):
+        return refusal.field in _PASSING_LIMITS and refusal.retry_after is not None
+    return isinstance(refusal, QueueFull)
+
+
+def another_tenant(own: str) -> Error:
+    """The error for a request that names a tenant other than its key's."""
+    return Error.from_code("forbidden", f"tenant: this key belongs to {own}", field="tenant")

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 from pydantic import ValidationError
 
 from lmworker.errors import InvalidRequest, TooLarge
+from lmworker.protocol import webhooks
 from lmworker.protocol.bounded_json import Budget, NotJson, dumps, plain_copy, sorted_hash
 from lmworker.protocol.images import PART_TYPES, gather, with_files_read
 from lmworker.protocol.requests import (
@@ -81,14 +82,24 @@ def validate(
                 _check_metadata(budget.items - items_before, limits)
     if isinstance(fields.get("messages"), list):
         fields["messages"] = list(map(_without_blanks, fields["messages"]))
-    try:
-        checked = validator_for(kind).validate_python(fields)
-    except ValidationError as error:
-        raise _first_fault(error) from None
+    checked = check_types(kind, fields)
+    if "webhook_url" in checked:
+        webhooks.check_form(checked["webhook_url"])
+        if limits.webhook_hosts:  # a client that has none leaves this to the worker
+            webhooks.check(checked["webhook_url"], limits.webhook_hosts)
     if inputs := _INPUTS.get(kind):
         _check_inputs(checked, inputs, budget)
         _check_images(checked, limits, are_read="prompt" in inputs)
     return cast(Fields, checked)
+
+
+def check_types(kind: type, fields: Mapping[str, Any], place: str = "") -> dict[str, Any]:
+    """Check JSON values against a TypedDict, and nothing else. `place` is the object's path."""
+    try:
+        checked: dict[str, Any] = validator_for(kind).validate_python(fields)
+    except ValidationError as error:
+        raise first_fault(error, place) from None
+    return checked
 
 
 def validate_partial(given: Mapping[str, Any], limits: ClientSettings) -> dict[str, Any]:
@@ -258,14 +269,16 @@ def _check_message(message: Mapping[str, Any], place: str, budget: Budget) -> No
         arguments_of(call, f"{place}.tool_calls[{index}]", budget)
 
 
-def _first_fault(error: ValidationError) -> InvalidRequest:
+def first_fault(error: ValidationError, place: str = "") -> InvalidRequest:
+    """pydantic's error as ours."""
     fault = error.errors(include_url=False, include_input=False)[0]
-    if "[key]" in fault["loc"]:
-        return InvalidRequest("each key should be a token id", field=str(fault["loc"][0]))
+    if "[key]" in fault["loc"] and fault["loc"][0] == "logit_bias":
+        return InvalidRequest("each key should be a token id", field="logit_bias")
     path = "".join(
         f"[{step}]" if isinstance(step, int) else f".{step[:64]}"
         for step in fault["loc"]
         if step not in ("<text>", "<list>", "<object>")
     )
     cause = {"extra_forbidden": "unknown field", "missing": "required"}.get(fault["type"])
-    return InvalidRequest(cause or fault["msg"].removeprefix("Input "), field=path[1:])
+    field = f"{place}{path}".removeprefix(".")
+    return InvalidRequest(cause or fault["msg"].removeprefix("Input "), field=field)

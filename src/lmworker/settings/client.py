@@ -2,12 +2,22 @@
 
 import difflib
 import os
+import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from lmworker.errors import ConfigError
 from lmworker.settings.sources import (
@@ -19,10 +29,16 @@ from lmworker.settings.sources import (
 )
 
 MOST_IMAGES = 1024
+HOST_AND_PORT = r"(?P<host>[A-Za-z0-9_.-]{1,253}|\[[0-9A-Fa-f:.]{2,45}\])(?::(?P<port>[0-9]{1,5}))?"
 
 Count = Annotated[int, Field(ge=1, le=10**12)]
 Seconds = Annotated[float, Field(ge=0, le=1e9)]
-_Retention = Annotated[int, Field(ge=1, le=10**9)]
+Retention = Annotated[int, Field(ge=1, le=10**9)]
+CommaList = Annotated[
+    tuple[Annotated[str, Field(pattern=r"^[!-+\--~]+$")], ...],
+    BeforeValidator(lambda v: re.findall(r"[^,\s]+", v) if isinstance(v, str) else v),
+    PlainSerializer(",".join),
+]
 _Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._:/-]{1,200}$")]
 
 
@@ -41,9 +57,9 @@ class ClientSettings(BaseModel):
     """The start of every key and channel name."""
     redis_wait: Seconds = 60
     """Seconds that a client waits for a Redis that has gone away."""
-    event_retention: _Retention = 3600
+    event_retention: Retention = 3600
     """Seconds to keep a job's events after it ends."""
-    result_retention: _Retention = 86400
+    result_retention: Retention = 86400
     """Seconds to keep a job's result after it ends."""
     max_queue_length: Count = 100_000
     """The most waiting jobs of one tenant that a client will add to."""
@@ -65,6 +81,15 @@ class ClientSettings(BaseModel):
     """The most images in a request. At 0, a worker serves a vision model's text alone."""
     max_nesting: Annotated[int, Field(ge=5, le=128)] = 64
     """The deepest nesting of lists and objects in a request."""
+    webhook_hosts: CommaList = ()
+    """The hosts that a webhook_url may name, separated by commas: HOST, HOST:PORT or *.DOMAIN."""
+
+    @field_validator("webhook_hosts")
+    @classmethod
+    def _only_hosts(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(re.fullmatch(rf"(\*\.)?{HOST_AND_PORT}", host) for host in hosts):
+            raise ValueError("each should be HOST, HOST:PORT or *.DOMAIN, with no scheme or path")
+        return tuple(host.lower() for host in hosts)
 
     @field_validator("*", mode="before")
     @classmethod

@@ -4,18 +4,13 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PlainSerializer, field_validator
+from pydantic import Field, field_validator
 
-from lmworker.settings.client import ServiceSettings
+from lmworker.settings.client import CommaList, Count, Retention, ServiceSettings
 from lmworker.settings.worker import Settings
 
 _Port = Annotated[int, Field(ge=1, le=65535)]
 _Host = Annotated[str, Field(min_length=1)]
-_List = Annotated[
-    tuple[Annotated[str, Field(pattern=r"^[!-+\--~]+$")], ...],
-    BeforeValidator(lambda v: re.findall(r"[^,\s]+", v) if isinstance(v, str) else v),
-    PlainSerializer(",".join),
-]
 
 
 class FlowerSettings(ServiceSettings):
@@ -52,16 +47,24 @@ class GatewaySettings(ServiceSettings):
     """The address that the gateway listens on."""
     gateway_port: _Port = 8000
     """The port that the gateway listens on."""
-    api_keys: _List = Field(default=(), repr=False)
+    api_keys: CommaList = Field(default=(), repr=False)
     """The API keys that callers may use, separated by commas."""
     allow_anonymous: bool = False
     """Let the gateway listen on a non-loopback address without API keys."""
-    cors_origins: _List = ()
+    cors_origins: CommaList = ()
     """The origins whose web pages may call the gateway, separated by commas."""
     keep_alive: Annotated[float, Field(ge=0.1, le=3600)] = 15
     """Seconds of silence after which a stream sends a keep-alive comment."""
     orphan_timeout: Annotated[float, Field(ge=1, le=1e9)] = 30
     """If the gateway dies, its OpenAI requests are cancelled after this many seconds."""
+    max_file_bytes: Count = 200 * 2**20
+    """The largest file that may be uploaded for a batch."""
+    max_batch_rows: Count = 100_000
+    """The most rows in a batch."""
+    max_stored_bytes: Count = 2**30
+    """The most bytes of Redis that one tenant's files and unfinished batches may take."""
+    file_retention: Retention = 7 * 86400
+    """Seconds to keep an uploaded file, and to keep a batch and its output after it ends."""
 
 
 class UpSettings(Settings, FlowerSettings, MetricsSettings, GatewaySettings):

@@ -1,15 +1,18 @@
 """A worker's settings."""
 
+import base64
 import re
 import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
-from lmworker.settings.client import Count, Seconds, ServiceSettings
+from lmworker.settings.client import CommaList, Count, Seconds, ServiceSettings
 
 MOST_JOBS = 4096
+_SHORTEST_SECRET = 16
+_MAKE_A_SECRET = 'make one with: echo "whsec_$(openssl rand -base64 32)"'
 _Words = Annotated[
     tuple[str, ...],
     BeforeValidator(lambda given: shlex.split(given) if isinstance(given, str) else given),
@@ -115,6 +118,21 @@ class Settings(ServiceSettings):
     """A folder of lock files, with which the workers on one host each claim a free GPU."""
     health_file: Path | None = None
     """The file to which the worker writes its state for `lmworker health`."""
+    webhook_secret: CommaList = Field(default=(), repr=False, validate_default=True)
+    """whsec_ and base64, which signs webhooks. Give two, with a comma, while you change it."""
+
+    @field_validator("webhook_secret")
+    @classmethod
+    def _signing_keys(cls, secrets: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        if info.data.get("webhook_hosts") and not secrets:
+            raise ValueError(f"is needed with webhook_hosts; {_MAKE_A_SECRET}")
+        for secret in secrets:
+            match = re.fullmatch(r"whsec_([A-Za-z0-9+/]+)={0,2}", secret)
+            if not match or len(match[1]) % 4 == 1:
+                raise ValueError(f"should be whsec_ and base64; {_MAKE_A_SECRET}")
+            if len(base64.b64decode(match[1] + "==")) < _SHORTEST_SECRET:
+                raise ValueError(f"has fewer than {_SHORTEST_SECRET} bytes; {_MAKE_A_SECRET}")
+        return secrets
 
     @field_validator("device", "dtype", "quantization", mode="before")
     @classmethod

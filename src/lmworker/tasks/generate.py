@@ -9,6 +9,7 @@ from lmworker.errors import EngineError, Error, Unavailable, Unsupported, Worker
 from lmworker.journal.claims import ClaimRequest, Claims
 from lmworker.journal.outages import Outages
 from lmworker.journal.record import Record, model_changed, read_outcome
+from lmworker.protocol import webhooks
 from lmworker.protocol.plan import Plan
 from lmworker.protocol.results import GenerateResult
 from lmworker.runtime.runtime import Runtime
@@ -136,6 +137,8 @@ class GenerateTask:
         runtime = self._runtime
         if attempt.plan is None:
             arguments = self._request(arguments, attempt.record)
+            if url := arguments.request.get("webhook_url"):
+                webhooks.check(url, self._settings.webhook_hosts)
             pictures = runtime.pictures(arguments.request)
             plan = runtime.plan(arguments.request, arguments.parent, pictures)
             limits = (arguments.request.get("timeout"), time_limit)

@@ -15,7 +15,7 @@ from lmworker.journal.record import Cause
 from lmworker.protocol import bounded_json
 from lmworker.protocol.task_table import GENERATE
 from lmworker.transport.pools import connect
-from lmworker.worker.delivery import current_delivery, is_job_id
+from lmworker.worker.delivery import current_delivery, is_job_id, webhook_url_in
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,8 @@ class JournalBackend(RedisBackend):
         # Celery fails the rest of a chain from here, and those tasks are never sent.
         if getattr(request, "task", None) == GENERATE.celery_name and is_job_id(task_id):
             service = self.app.service
-            return service.connection.run(service.jobs.rule_out(task_id, _cause(result)))
+            url = webhook_url_in(getattr(request, "kwargs", None), service.settings)
+            return service.connection.run(service.jobs.rule_out(task_id, _cause(result), url))
         return super().store_result(task_id, result, state, *args, request=request, **kwargs)
 
     def encode(self, data: Any) -> Any:

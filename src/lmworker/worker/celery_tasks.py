@@ -18,12 +18,13 @@ from lmworker.protocol.requests import DEFAULT_TENANT
 from lmworker.protocol.results import Reply
 from lmworker.protocol.task_table import GENERATE, TASKS, Task
 from lmworker.protocol.validation import digest
+from lmworker.settings import Settings
 from lmworker.tasks.arguments import Arguments, read_arguments
 from lmworker.tasks.call import Call, run_call
 from lmworker.tasks.generate import Forgotten
 from lmworker.tasks.trials import NotHere
 from lmworker.worker.content import MOST_SHOWN, hide
-from lmworker.worker.delivery import Delivery, current_delivery, is_job_id
+from lmworker.worker.delivery import Delivery, current_delivery, is_job_id, webhook_url_in
 from lmworker.worker.service import Service
 
 log = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ def _generate(task: Any, service: Service, delivery: Delivery) -> Any:
     arguments = _arguments(service, delivery)
     if service.settings.log_content:
         log.info("Job %s asks: %s", delivery.task_id, task.request.kwargsrepr)
-    claim = _claim(delivery, arguments)
+    claim = _claim(delivery, arguments, service.settings)
     try:
         outcome = service.generate.run(claim, arguments, delivery.time_limit, delivery.is_urgent)
     except Error as error:
@@ -126,7 +127,9 @@ def _arguments(service: Service, delivery: Delivery) -> Arguments | Error | None
         return error
 
 
-def _claim(delivery: Delivery, arguments: Arguments | Error | None) -> ClaimRequest:
+def _claim(
+    delivery: Delivery, arguments: Arguments | Error | None, settings: Settings
+) -> ClaimRequest:
     request = arguments.request if isinstance(arguments, Arguments) else None
     is_ticket = delivery.headers.get(message.TICKET)
     return ClaimRequest(
@@ -140,6 +143,7 @@ def _claim(delivery: Delivery, arguments: Arguments | Error | None) -> ClaimRequ
         expires=delivery.expires,
         ignore_result=bool(delivery.headers.get("ignore_result")),
         tenant=None if is_ticket or delivery.refusal else _tenant(delivery),
+        webhook_url=webhook_url_in(delivery.kwargs, settings),
     )
 
 

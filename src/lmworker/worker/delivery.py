@@ -11,6 +11,7 @@ from kombu.message import Message
 from lmworker.errors import Error, InvalidRequest
 from lmworker.journal.layout import Layout
 from lmworker.journal.message import LAYOUT
+from lmworker.protocol import webhooks
 from lmworker.protocol.requests import JOB_ID
 from lmworker.protocol.task_table import GENERATE, TASKS
 from lmworker.settings import Settings
@@ -26,6 +27,13 @@ _OURS = {task.celery_name for task in TASKS}
 def is_job_id(value: Any) -> bool:
     """Whether a task's id can be a job's, and so a part of its keys."""
     return isinstance(value, str) and re.fullmatch(JOB_ID, value) is not None
+
+
+def webhook_url_in(kwargs: Any, settings: Settings) -> str | None:
+    """The URL in a stock client's request, if it may be called. The rest may be wrong."""
+    url = kwargs.get(webhooks.FIELD) if isinstance(kwargs, dict) else None
+    may_call = webhooks.is_url(url) and webhooks.is_allowed(str(url), settings.webhook_hosts)
+    return url if may_call else None
 
 
 def most_message_bytes(settings: Settings) -> int:

@@ -77,6 +77,7 @@ class Reporter:
             model=self._settings.model,
             device=self.device,
             uptime_seconds=time.monotonic() - self._started_at,
+            webhook_hosts=self._settings.webhook_hosts,
         )
         if self._serving is None:
             return report

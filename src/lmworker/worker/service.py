@@ -19,6 +19,7 @@ from lmworker.protocol.reports import State
 from lmworker.runtime.engines.remote.base import EngineLost
 from lmworker.runtime.runtime import Runtime
 from lmworker.settings import Settings
+from lmworker.tasks.batches import drive_batches
 from lmworker.tasks.generate import GenerateTask
 from lmworker.tasks.trials import Trials
 from lmworker.tasks.writer import Writer
@@ -68,6 +69,7 @@ class Service:
         self._gpu_claims = ExitStack()
         self._state_before_opening: State | None = "loading"
         self._ended = threading.Event()
+        self._webhook_thread: threading.Thread | None = None
 
     def condition(self) -> Condition:
         """How the worker stands, and what is wrong if anything is."""
@@ -118,6 +120,12 @@ class Service:
         self._spawn("heartbeat", heartbeat.run, self._ended)
         self._spawn("writer", self.writer.run, self._ended)
         self._spawn("watchdog", self._watchdog.run, self.runtime, self._ended, self._fail)
+        self._spawn("batches", drive_batches, self.settings, self._ended)
+        if self.settings.webhook_hosts:
+            from lmworker.tasks.webhooks import WebhookSender
+
+            sender = WebhookSender(self.settings)
+            self._webhook_thread = self._spawn("webhooks", sender.run, self._ended)
         for consumer in self.consumers:
             self._spawn(consumer.queue.name, consumer.run, handle)
         self.reporter.report_now()
@@ -139,6 +147,8 @@ class Service:
         self._engine_thread.join(1 if self.exit_code else _HAND_OVER_SECONDS)
         self._ended.set()
         self.reporter.close()
+        if self._webhook_thread:  # it announces the jobs that have ended during the drain
+            self._webhook_thread.join(_HAND_OVER_SECONDS)
         return not self._engine_thread.is_alive()
 
     def _load_and_run(self, name: str, loaded: Future[None]) -> None:

@@ -5,6 +5,7 @@ import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 
+from tests.long.chaos.web import BATCH_TENANT, stream_faults
 from tests.support.checker import Journal, faults, history_faults, keys_of, unexplained_seconds
 from tests.support.waiting import until
 
@@ -16,10 +17,11 @@ _PIPELINE = 200
 
 
 class Audit:
-    def __init__(self, ended, disturbances):
+    def __init__(self, ended, disturbances, announcements):
+        self._announcements = announcements
         self._ended, self._disturbances = ended, disturbances
         self.faults = []
-        self.counts = Counter(jobs=0, tokens=0, takeovers=0)
+        self.counts = Counter(jobs=0, tokens=0, takeovers=0, responses=0)
         self.endings = Counter()
         self._used = defaultdict(Counter)
         """By tenant, according to the journals."""
@@ -37,8 +39,9 @@ class Audit:
                 self._judge(case, journal)
             redis.unlink(*(key for job_id in job_ids for key in keys_of(job_id)))
 
-    def balance(self, client):
+    def balance(self, client, batch_usage):
         """With every job judged, usage must agree with the journals, and no slot be held."""
+        self._used[BATCH_TENANT] = batch_usage
         for tenant in {*self._used, *(each.name for each in client.tenants())}:
             counted = Counter(client.usage(tenant).model_dump(exclude={"rows"}))
             if +counted != +self._used[tenant]:
@@ -65,6 +68,11 @@ class Audit:
             found.append(f"its client raised {case.raised!r}")
         elif case.read != journal.events:
             found.append("its reader saw other events than the journal has")
+        if case.streamed is not None:
+            found += stream_faults(case.streamed, journal)
+            self.counts["responses"] += 1
+        if case.is_announced:
+            self._announcements.expect_for(case, journal.ending)
         setting = f"sent by {case.sender}, under {dict(Counter(each.name for each in near))}"
         for fault in found:
             self.note(f"{case.id}: {fault} ({setting})")

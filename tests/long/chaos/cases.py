@@ -22,11 +22,14 @@ class Case:
     """The token ids of an undisturbed run."""
     history: History
     sender: str = "address"
-    """A stock client, or our client by Redis's address or by Sentinel."""
+    """A stock client, our client by Redis's address or by Sentinel, or the Responses API."""
+    is_announced: bool = False
     priority: int = 0
     tenant: str = "default"
     cancel_after: float | None = None
     read: list = field(default_factory=list)
+    streamed: list | None = None
+    """The events of a response."""
     raised: Exception | None = None
 
 
@@ -62,8 +65,11 @@ def ordinary(rng, number, long_share):
     case.tenant = request["tenant"] = rng.choices(list(_TENANTS), list(_TENANTS.values()))[0]
     if case.tenant == "bounded":
         case.priority = 0  # at its limit, its lower classes would rightly wait for ever
-    if case.sender != "stock" and rng.random() < 0.3:
+    if request["prompt"] == "x" and rng.random() < 0.25:
+        case.sender = "responses"
+    elif case.sender != "stock" and rng.random() < 0.3:
         case.history.unread_timeout = UNREAD_TIMEOUT
+    case.is_announced = rng.random() < 0.2
     return case
 
 

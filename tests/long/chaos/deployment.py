@@ -1,7 +1,7 @@
 """What the faults strike: Redis with its replica and Sentinel, the links to it, and the workers.
 
 Two workers and two clients know Redis by one address, each through a proxy. The third worker and
-the third client ask Sentinel, and have no proxy.
+the third client ask Sentinel, and have no proxy. One gateway goes each way.
 """
 
 from contextlib import ExitStack, suppress
@@ -10,6 +10,7 @@ from redis.exceptions import RedisError, ResponseError
 
 from tests.support.fleet import Fleet
 from tests.support.proxy import Proxy
+from tests.support.receiver import WEBHOOKS
 from tests.support.servers import RedisServer, fail_over
 from tests.support.waiting import until
 
@@ -18,6 +19,7 @@ LEASE = 1.5
 SLOTS = 80
 """Two workers have room for the whole load, or a lower class could rightly wait without end."""
 _WORKER = {"step": STEP_SECONDS, "lease": LEASE, "grace": 0.3, "max_jobs": SLOTS, "max_pause": 3}
+_WORKER |= WEBHOOKS
 _REDIS = (
     # A write is in the file before its reply is sent, which is enough to outlive kill -9.
     *("--appendonly", "yes", "--appendfsync", "no"),
@@ -48,6 +50,8 @@ class Deployment(ExitStack):
         self._fleet = Fleet(None, folder)
         self.callback(self._fleet.close)
         self.workers = [self._fleet.start(redis_url=url, **_WORKER) for url in self._urls]
+        self._gateway_urls = [self.client_link.url, self.sentinel_url]
+        self.gateways = [self._start_gateway(index) for index in range(2)]
 
     @property
     def server_name(self):
@@ -60,6 +64,9 @@ class Deployment(ExitStack):
 
     def replace_worker(self, index):
         self.workers[index] = self._fleet.start(redis_url=self._urls[index], **_WORKER)
+
+    def replace_gateway(self, index):
+        self.gateways[index] = self._start_gateway(index)
 
     def replace_dead_workers(self):
         dead = [worker for worker in self.workers if not worker.alive]
@@ -106,6 +113,12 @@ class Deployment(ExitStack):
         self._swap_roles()
         old.command = [*self._commands[old], "--replicaof", "127.0.0.1", str(new.port)]
         old.start()
+
+    def _start_gateway(self, index):
+        hosts = WEBHOOKS["webhook_hosts"]
+        return self._fleet.serve(
+            "gateway", redis_url=self._gateway_urls[index], webhook_hosts=hosts
+        )
 
     def _serve(self, *arguments, **options):
         server = RedisServer(*arguments, **options)

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from celery import Celery
 
 import lmworker
+from tests.long.chaos.web import PATIENCE, Web
 from tests.support.checker import Disturbance
 
-PATIENCE = 120
 _AT_ONCE = 128
 _RESEND_SECONDS = 0.2
 _STALL_SECONDS = 0.5
@@ -20,8 +20,10 @@ _STALL_SECONDS = 0.5
 class Load(threading.Thread):
     """Sends `cases`, no closer together than `gap` seconds, and then puts each in `ended`."""
 
-    def __init__(self, deployment, disturbances, cases, gap):
+    def __init__(self, deployment, disturbances, cases, gap, announcements):
         super().__init__(daemon=True)
+        self.web = Web(deployment, announcements)
+        self._webhook_url = announcements.url
         self._urls = {"address": deployment.client_link.url, "sentinel": deployment.sentinel_url}
         self._disturbances, self._cases, self._gap = disturbances, cases, gap
         self._stock = StockClient(deployment.client_link.url)
@@ -55,13 +57,17 @@ class Load(threading.Thread):
         watch = asyncio.create_task(self._watch_for_stalls())
         room = asyncio.Semaphore(_AT_ONCE)
         due = time.monotonic()
+        is_enough = asyncio.Event()
         async with asyncio.TaskGroup() as jobs:
+            jobs.create_task(self.web.run_batches(is_enough))
             for case in self._cases:
                 await room.acquire()
                 jobs.create_task(self._follow(case)).add_done_callback(lambda _: room.release())
                 due = max(due + self._gap, time.monotonic() - 1)
                 await asyncio.sleep(due - time.monotonic())
+            is_enough.set()
         watch.cancel()
+        await self.web.close()
         for client in self._clients.values():
             await client.close()
         self._stock.close()
@@ -76,12 +82,17 @@ class Load(threading.Thread):
 
     async def _follow(self, case):
         self.sent += 1
-        self.running[case.id] = case.history.sent = time.monotonic()
+        name = case.id  # a response gets another id
+        self.running[name] = case.history.sent = time.monotonic()
+        if case.is_announced:
+            case.request["webhook_url"] = self._webhook_url
         try:
             job = await self._send(case)
             if case.cancel_after is not None:
                 await asyncio.sleep(case.cancel_after)
                 await job.cancel()
+            if case.sender == "responses":
+                await self.web.read_response(case)
             async for event in job.events(timeout=PATIENCE):
                 case.read.append(event.model_dump())
         except Exception as error:
@@ -89,12 +100,15 @@ class Load(threading.Thread):
         case.history.ended = time.monotonic()
         case.request = None  # some are large
         self.ended.append(case)
-        del self.running[case.id]
+        del self.running[name]
 
     async def _send(self, case):
         if case.sender == "stock":
             await self._stock.send(case)
             return await self._clients["address"].job(case.id, wait=PATIENCE)
+        if case.sender == "responses":
+            case.id = await self.web.create_response(case)
+            return await self._clients["address"].job(case.id)
         options = {"priority": case.priority, "unread_timeout": case.history.unread_timeout}
         while True:
             tried = time.monotonic()

@@ -14,6 +14,7 @@ from tests.long.chaos.audit import Audit
 from tests.long.chaos.deployment import Deployment
 from tests.long.chaos.load import PATIENCE, Load
 from tests.long.chaos.storm import FAULTS, Storm
+from tests.long.chaos.webhooks import Announcements
 from tests.support.waiting import until
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ def run(folder, jobs, seed, faults=FAULTS, longest=5):
     began = time.monotonic()
     rng = random.Random(seed)
     disturbances, dealt, enough = [], Counter(), threading.Event()
-    with Deployment() as deployment:
+    with Announcements(seed) as announcements, Deployment() as deployment:
         deployment.start(folder)
         deployment.await_workers()
         server = deployment.server_name
@@ -41,8 +42,8 @@ def run(folder, jobs, seed, faults=FAULTS, longest=5):
             operator.set_limits(tenant, **limits)
         # A few jobs are spread over the first round, and many go as fast as they can.
         gap = len(faults) * longest / jobs
-        load = Load(deployment, disturbances, _cases(seed, jobs, enough), gap)
-        audit = Audit(load.ended, disturbances)
+        load = Load(deployment, disturbances, _cases(seed, jobs, enough), gap, announcements)
+        audit = Audit(load.ended, disturbances, announcements)
         storm = Storm(rng, deployment, load, disturbances, longest)
         load.start()
         try:
@@ -64,7 +65,9 @@ def run(folder, jobs, seed, faults=FAULTS, longest=5):
         enough.set()
         load.join(PATIENCE + 10)
         audit.catch_up(deployment.primary.client, wait=0)
-        audit.balance(operator)
+        audit.balance(operator, load.web.batch_usage)
+        for fault in load.web.faults + announcements.faults():
+            audit.note(fault)
     if audit.counts["jobs"] < max(jobs, load.sent):
         audit.note(f"only {audit.counts['jobs']} jobs ended, of {load.sent} sent")
     stalls = [each for each in disturbances if each.name == "stall"]
@@ -73,6 +76,8 @@ def run(folder, jobs, seed, faults=FAULTS, longest=5):
         "seed": seed,
         "seconds": round(time.monotonic() - began),
         **audit.counts,
+        **load.web.counts,
+        "webhooks": len(announcements.expected),
         "dealt": dict(dealt),
         "endings": dict(audit.endings),
         "refused_while_full": load.refusals,

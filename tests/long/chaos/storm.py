@@ -13,7 +13,7 @@ from tests.support.checker import Disturbance
 from tests.support.waiting import until
 
 FAULTS = (
-    *("kill", "freeze", "sigterm", "killer_job", "bad_requests", "crowd"),
+    *("kill", "kill_gateway", "freeze", "sigterm", "killer_job", "bad_requests", "crowd"),
     *("restart_redis", "full_redis", "failover_by_command", "failover_by_sentinel"),
     *("partition_worker", "partition_clients", "partition_all", "slow_worker", "slow_clients"),
 )
@@ -37,6 +37,14 @@ class Storm:
         with self._disturbing():
             worker.kill()
         self._deployment.replace_worker(index)
+
+    def kill_gateway(self):
+        """A worker dies with it."""
+        index = self._rng.randrange(len(self._deployment.gateways))
+        with self._disturbing():
+            self._deployment.gateways[index].kill()
+            self.kill()
+            self._deployment.replace_gateway(index)
 
     def freeze(self):
         _, worker = self._any_worker()

@@ -1,7 +1,7 @@
 -- Make a worker the one writer of a job, or say why it may not be.
 --
 -- Arguments:
---   job_id, owner, message_id, digest, marks, expires, ignore_result, has_no_body, tenant
+--   job_id, owner, message_id, digest, marks, expires, ignore_result, has_no_body, tenant, webhook_url
 --                  see `ClaimRequest` in claims.py
 --   queue          the worker's queue
 --   worker         its name
@@ -14,7 +14,7 @@
 --
 -- Returns a verdict (see `ClaimVerdict`), the time, and the record's names and values.
 --
--- Uses: sorting, slots
+-- Uses: sorting, slots, webhooks
 local args = read_arguments()
 local id = args.job_id
 local record = record_key(id)
@@ -30,6 +30,7 @@ local function describe(job)
     'keep_result', job.keep_result, 'keeps_request', 1)
   redis.call('HDEL', record, 'unparsed')
   if args.expires then redis.call('HSET', record, 'expires', whole(args.expires)) end
+  if args.webhook_url then redis.call('HSET', record, 'webhook_url', args.webhook_url) end
   if args.ignore_result then
     job.quiet = true
     redis.call('HSET', record, 'quiet', 1)
@@ -106,7 +107,9 @@ local function verdict()
   local is_same_message = redis.call('HGET', record, 'message_id') == args.message_id
   if is_another_request(is_same_message) then return 'drop' end
   if job.ended then
-    redis.call('HDEL', record, 'unseen', 'unparsed')
+    -- If it ended before any worker read its message, nobody knew of its webhook.
+    local is_first_read = redis.call('HDEL', record, 'unseen', 'unparsed') > 0
+    if is_first_read and args.webhook_url then announce_job(id, args.webhook_url, args.tenant) end
     return 'ended'
   end
   if job.owner == args.owner then return 'yours' end
@@ -139,5 +142,17 @@ local function verdict()
   return 'yours'
 end
 
+local function fields_for_a_worker()
+  local all = redis.call('HGETALL', record)
+  local wanted = {}
+  for i = 1, #all, 2 do
+    if not RESPONSE_FIELDS[all[i]] then
+      table.insert(wanted, all[i])
+      table.insert(wanted, all[i + 1])
+    end
+  end
+  return wanted
+end
+
 even_when_full()
-return {verdict(), whole(now), redis.call('HGETALL', record)}
+return {verdict(), whole(now), fields_for_a_worker()}

@@ -1,6 +1,6 @@
 -- Ending a job.
 --
--- Uses: usage, index
+-- Uses: usage, index, webhooks
 
 -- Keep a moving average of how long a queue's answers take, for `position.lua`.
 local function note_duration(queue, duration)
@@ -13,8 +13,8 @@ end
 -- `save_usage` must follow.
 local function finish(job, ending)
   local record = record_key(job.id)
-  local queue, started, keeps_request = unpack(
-    redis.call('HMGET', record, 'queue', 'started', 'keeps_request'))
+  local queue, started, keeps_request, webhook_url = unpack(
+    redis.call('HMGET', record, 'queue', 'started', 'keeps_request', 'webhook_url'))
   if queue then
     redis.call('HINCRBY', queue_key(queue, 'outcomes'), ending.reason, 1)
     redis.call('EXPIRE', queue_key(queue, 'outcomes'), MONTH_SECONDS)
@@ -34,5 +34,6 @@ local function finish(job, ending)
   redis.call('PEXPIRE', events_key(job.id), job.keep_events)
   if job.tenant then look_again(job.id, job.tenant, keep + 100) end
   set_celery_state(job, ending.celery_state)
+  if webhook_url and ending.is_announced then announce_job(job.id, webhook_url, job.tenant) end
 end
 

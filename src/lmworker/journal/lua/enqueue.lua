@@ -12,10 +12,14 @@
 --   retention
 --   keeps_request    whether to keep the request if the job fails
 --   max_depth        refuse the job if its tenant has this many waiting
+--   webhook_url      if given, where its end is announced
+--   response, input_items  if given, what the Responses API keeps with the job
+--   batch_id, row    if given, the job is refused unless that batch still wants that row
 --
--- Returns 'ok', 'conflict', 'full', a refusal as JSON, or 'busy' if it should be sent again.
+-- Returns 'ok', 'conflict', 'full', 'unwanted', a refusal as JSON, or 'busy' if it should be sent
+-- again.
 --
--- Uses: sorting
+-- Uses: sorting, batches
 local args = read_arguments()
 local id = args.job_id
 local tenant = args.tenant
@@ -28,6 +32,8 @@ if load(id) then
   return 'ok'
 end
 
+if args.batch_id and not wants_row(args.batch_id, args.row) then return 'unwanted' end
+
 local priority = allowed_priority(tenant, args.priority)
 local waiting = waiting_of_tenant(args.queue, tenant)
 local most_waiting = math.min(args.max_depth, limits_of(tenant).max_waiting or math.huge)
@@ -38,18 +44,24 @@ if tenant == DEFAULT_TENANT and waiting >= most_waiting then
   end
   waiting = waiting_of_tenant(args.queue, tenant)
 end
-local refused = (args.is_asked_for and priority ~= args.priority and refusal(tenant, 'highest_priority'))
+local is_too_urgent = args.is_asked_for and priority ~= args.priority
+local has_too_many = waiting >= (limits_of(tenant).max_waiting or math.huge)
+local refused = (is_too_urgent and refusal(tenant, 'highest_priority'))
   or over_budget(tenant)
   or over_rate(tenant)
-  or (waiting >= (limits_of(tenant).max_waiting or math.huge) and refusal(tenant, 'max_waiting', 1000))
+  or (has_too_many and refusal(tenant, 'max_waiting', 1000))
 if refused then return cjson.encode(refused) end
-if waiting >= args.max_depth then return 'full' end
+-- Batches leave half of a tenant's places in the queue to its other jobs.
+if waiting >= (args.batch_id and most_waiting / 2 or args.max_depth) then return 'full' end
 
 local job = create(id, args.retention) -- the first write, which a full Redis refuses
 redis.call('DEL', mark_key(args.mark), state_key(id))
 redis.call('HSET', record, 'digest', args.digest, 'request', args.request, 'queue', args.queue,
   'ticket', args.ticket, 'expires', whole(now + args.expires))
 if args.keeps_request then redis.call('HSET', record, 'keeps_request', 1) end
+for _, name in ipairs({'webhook_url', 'response', 'input_items'}) do
+  if args[name] then redis.call('HSET', record, name, args[name]) end
+end
 assign(job, tenant, priority)
 overdue_at(job, now + args.expires)
 if args.unread then

@@ -45,7 +45,7 @@ end
 
 local fields = {}
 for _, name in ipairs(redis.call('HKEYS', record)) do
-  if not LARGE_FIELDS[name] then
+  if not (LARGE_FIELDS[name] or RESPONSE_FIELDS[name]) then
     table.insert(fields, name)
     table.insert(fields, redis.call('HGET', record, name))
   end

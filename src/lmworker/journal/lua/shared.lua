@@ -69,6 +69,9 @@ local function load(id)
   return job
 end
 
+-- The fields of a record that only the Responses API reads. They can be as large as a request.
+local RESPONSE_FIELDS = {response = true, input_items = true}
+
 -- No key of a job expires before the job is overdue, and each expires some time after.
 local function overdue_at(job, time)
   redis.call('HSET', record_key(job.id), 'overdue', whole(time))

@@ -1,0 +1,9 @@
+"""The routes, with a module for each API."""
+
+from lmworker.gateway.routes import batches, completions, files, jobs, messages, responses, service
+
+ROUTES = [
+    route
+    for module in (service, jobs, completions, responses, messages, files, batches)
+    for route in module.routes
+]

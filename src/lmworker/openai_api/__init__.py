@@ -1,1 +1,0 @@
-"""OpenAI's requests and replies as lmworker's, for the gateway and for batch files. No I/O."""
