@@ -82,7 +82,8 @@ def test_a_file_comes_back_as_it_went_and_is_listed_and_deleted(api, scripted, s
     assert list(api.files.list(purpose="batch_output")) == []
     for file_id in ids:
         assert api.files.delete(file_id).deleted
-    assert served.redis.keys("lmworker:file*") + served.redis.keys("lmworker:tenant:*") == []
+    assert served.redis.keys("lmworker:file*") == []
+    assert served.redis.hget("lmworker:tenant:default:stored", "total") == "0"
 
 
 def test_files_have_limits_and_expire(api, scripted, served):
@@ -320,3 +321,32 @@ def test_a_batch_goes_on_after_every_gateway_and_worker_is_killed(fleet):
     }
     assert answers == {str(at): text_for(at, 12) for at in range(600)}
     assert (client.usage().jobs, client.usage().generation_tokens) == (600, 600 * 12)
+
+
+def test_a_batch_waits_for_a_model_whose_worker_is_restarting(api, served):
+    served.redis.flushall()
+    url = served.server.url
+    with ScriptedWorker(redis_url=url, model="other", queue="other", name="other@test"):
+        with ScriptedWorker(redis_url=url):
+            until(lambda: len(api.models.list().data) == 2)
+        until(lambda: len(api.models.list().data) == 1)
+        batch = start(api, map(row, range(5)))
+        with ScriptedWorker(redis_url=url):
+            assert ended(api, batch).request_counts.completed == 5
+
+
+def test_files_can_be_deleted_while_they_are_listed(api, scripted):
+    for _ in range(5):
+        upload(api, b"{}")
+    for file in api.files.list(limit=2):
+        api.files.delete(file.id)
+    assert api.files.list().data == []
+
+
+def test_batches_that_fail_at_once_count_as_stored(api, scripted):
+    file = upload(api, b"not JSON")
+    metadata = {f"key {number}": "x" * 500 for number in range(16)}
+    asked = {"input_file_id": file.id, "endpoint": CHAT, "completion_window": "24h"}
+    with pytest.raises(openai.RateLimitError, match="max_stored_bytes"):  # noqa: PT012
+        for _ in range(400):
+            api.batches.create(**asked, metadata=metadata)

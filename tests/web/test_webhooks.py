@@ -239,3 +239,35 @@ def test_a_webhook_outlives_the_worker_that_is_sending_it(api, fleet, receiver):
     assert first.body == second.body
     for secret in (other_secret, SECRET):
         api.webhooks.verify_signature(second.body, second.headers, secret=secret)
+
+
+def test_a_job_that_expires_is_announced_though_nobody_looks_at_it(scripted, served, receiver):
+    served.client.set_limits("held", max_running=0)
+    job = served.client.generate(prompt="Hi", tenant="held", expires=0.3, webhook_url=receiver.url)
+    [call] = receiver.await_calls(1, 10)
+    assert call.event["data"] == {"id": job.id, "tenant": "held", "code": "expired"}
+    until(lambda: not served.redis.keys("lmworker:webhook*"))
+
+
+def test_many_hanging_receivers_leave_room_for_another(served, receiver):
+    served.redis.flushall()
+    with Receiver() as slow:
+        slow.answer = slow.hang
+        for number in range(24 * 24):
+            tenant = f"t{number % 24}"
+            served.client.generate(prompt="Hi", tenant=tenant, webhook_url=slow.url).cancel()
+        with ScriptedWorker(redis_url=served.server.url, **WEBHOOKS):
+            slow.await_calls(200)
+            served.client.generate(prompt="Hi", webhook_url=receiver.url)
+            receiver.await_calls(1, 10)
+            assert len(slow.calls) <= 256 + 24
+
+
+def test_a_gateway_takes_a_webhook_while_no_worker_is_up(served, receiver):
+    served.redis.flushall()
+    with http_client(base_url=served.gateway.url, headers={"x-api-key": "key"}) as http:
+        until(lambda: not http.get("/v1/models").json()["data"])
+        sent = http.post("/v1/jobs", json={"prompt": "Hi", "webhook_url": receiver.url})
+        assert sent.status_code == 201
+    with ScriptedWorker(redis_url=served.server.url, **WEBHOOKS):
+        assert receiver.await_calls(1)[0].subject == sent.json()["id"]

@@ -87,7 +87,7 @@ def split_body(kind: type, fields: Json, passed_on: Collection[str]) -> tuple[Js
 def merged(translated: Json, passed_on: Json, names: Mapping[str, str]) -> Json:
     """A job's fields from both sources. `names` says what the dialect calls each of its own."""
     filled: Json = without_nulls(translated)
-    for name in sorted(filled.keys() & passed_on.keys()):
+    if name := min(filled.keys() & passed_on.keys(), default=None):
         raise InvalidRequest(f"{names.get(name, name)} and {name}: give one, not both")
     return filled | passed_on
 

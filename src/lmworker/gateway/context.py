@@ -51,6 +51,9 @@ class Gateway:
         hosts = set(self.settings.webhook_hosts)
         if not hosts:
             workers = (await self.router.fleet()).workers
+            if not workers:  # the one that comes will check it
+                webhooks.check_form(url)
+                return
             hosts = {host for worker in workers for host in worker.webhook_hosts}
         webhooks.check(url, hosts)
 

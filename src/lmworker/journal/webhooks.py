@@ -3,12 +3,14 @@
 import hashlib
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from lmworker.errors import InvalidRequest
+from lmworker.errors import InvalidRequest, NotFound, Unsupported
+from lmworker.journal.jobs import Jobs
 from lmworker.journal.scripts import as_dict, script
 from lmworker.journal.tenants import checked_name
 from lmworker.protocol.webhooks import Subject, Webhook
@@ -83,6 +85,13 @@ class Announcement(BaseModel):
 def due_receivers() -> Op[dict[str, float]]:
     """The receivers that have a webhook to be sent, each with the seconds that it has waited."""
     return {receiver: late / 1000 for receiver, late in (yield script("due_receivers", {}))}
+
+
+def end_overdue_jobs(jobs: Jobs) -> Op[None]:
+    """End the jobs that no worker has started in time, so that they are announced."""
+    for job_id in (yield script("overdue_subjects", {})):
+        with suppress(NotFound, Unsupported):
+            yield from jobs.look(job_id, is_reading=False)
 
 
 def take(

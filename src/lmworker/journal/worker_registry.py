@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from lmworker.journal.queue import Queue
 from lmworker.journal.scripts import as_dict, script
-from lmworker.protocol.reports import FleetStatus, QueueReport, WorkerReport
-from lmworker.transport.steps import Op, milliseconds
+from lmworker.protocol.reports import PRIVATE_QUEUES, FleetStatus, QueueReport, WorkerReport
+from lmworker.transport.steps import Command, Op, milliseconds
 
 
 def report(worker_id: str, own: WorkerReport, seconds: float) -> Op[None]:
@@ -13,6 +13,7 @@ def report(worker_id: str, own: WorkerReport, seconds: float) -> Op[None]:
     arguments = {
         "worker_id": worker_id,
         "queue": own.queue,
+        "model": None if own.queue.startswith(PRIVATE_QUEUES) else own.model,
         "report": own.model_dump_json(),
         "keep": milliseconds(seconds),
     }
@@ -32,6 +33,12 @@ def fleet_status(own_queue: str) -> Op[FleetStatus]:
     for name in sorted({own_queue, *names}):
         queues.append((yield from _measure(Queue(name), is_exact=True)))
     return fleet.model_copy(update={"queues": queues})
+
+
+def last_queue_of(prefix: str, model: str) -> Op[str | None]:
+    """Where a model was last served, which a worker that is restarting does not say."""
+    queue: str | None = yield Command(["HGET", f"{prefix}:fleet:models", model])
+    return queue
 
 
 def workers() -> Op[FleetStatus]:

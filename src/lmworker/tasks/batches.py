@@ -189,12 +189,18 @@ class _Step:
         return None
 
     def _queue_for(self, model: str) -> Op[str | None]:
-        """None while no worker is up to say."""
+        """None while no worker is up to say, or the model's own are away."""
         if model not in self._queues:
             if not self._fleet.workers:
                 return None
-            queue = self._fleet.queue_for(model, self._batch.home_queue)
-            yield from batches.note_queue(self._settings.key_prefix, self._batch.id, model, queue)
+            prefix = self._settings.key_prefix
+            try:
+                queue = self._fleet.queue_for(model, self._batch.home_queue)
+            except NotFound:
+                if (yield from worker_registry.last_queue_of(prefix, model)):
+                    return None
+                raise
+            yield from batches.note_queue(prefix, self._batch.id, model, queue)
             self._queues[model] = queue
         return self._queues[model]
 

@@ -18,6 +18,7 @@ from yarl import URL
 
 from lmworker.errors import Unavailable
 from lmworker.journal import webhooks
+from lmworker.journal.jobs import Jobs
 from lmworker.journal.webhooks import Announcement
 from lmworker.protocol.webhooks import is_allowed
 from lmworker.settings import Settings
@@ -52,6 +53,7 @@ class WebhookSender:
 
     def __init__(self, settings: Settings) -> None:
         self._hosts = settings.webhook_hosts
+        self._jobs = Jobs(settings)
         self._signers = [Signer(secret) for secret in settings.webhook_secret]
         self._connection = AsyncConnection(settings.redis_url, settings.key_prefix, _LEASE_SECONDS)
         self._sending: set[asyncio.Task[None]] = set()
@@ -83,6 +85,7 @@ class WebhookSender:
     async def _start_those_due(self, session: aiohttp.ClientSession) -> bool:
         """Returns whether it has started any."""
         has_started = False
+        await self._connection.run(webhooks.end_overdue_jobs(self._jobs), timeout=0)
         due = await self._connection.run(webhooks.due_receivers(), timeout=0)
         for receiver, seconds_late in due.items():
             origin = receiver.partition(" ")[0]
@@ -102,9 +105,11 @@ class WebhookSender:
         return has_started
 
     def _room_for(self, receiver: str) -> int:
-        """A receiver gets a part of what is free, so that slow ones never have all of it."""
-        free = _MOST_AT_ONCE - len(self._sending)
-        return min(_MOST_FOR_A_RECEIVER, -(-free // 4)) - self._open[receiver]
+        """Half of the sockets are kept for receivers that have no attempt under way."""
+        if len(self._sending) >= _MOST_AT_ONCE:
+            return 0
+        shared = _MOST_AT_ONCE // 2 - len(self._sending)
+        return max(1, min(_MOST_FOR_A_RECEIVER, shared // 2)) - self._open[receiver]
 
     async def _attempt(
         self, session: aiohttp.ClientSession, webhook: Announcement, now: int

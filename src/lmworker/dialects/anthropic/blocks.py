@@ -6,6 +6,7 @@ from typing import Any
 from lmworker.dialects.anthropic import shapes
 from lmworker.dialects.conversation import Conversation, decode_reasoning, image_part, text_part
 from lmworker.dialects.fields import Json, as_list, not_offered, read_shape, read_variant
+from lmworker.errors import InvalidRequest
 
 _TEXT: dict[str, type] = {"text": shapes.TextBlock}
 _CONTENT = {**_TEXT, "image": shapes.ImageBlock, "document": shapes.DocumentBlock}
@@ -28,6 +29,8 @@ def read_messages(system: Any, turns: Any) -> list[Json]:
         _add_turn(conversation, "system", system, "system")
     for place, given in as_list(turns, "messages"):
         turn = read_shape(shapes.AnthropicTurn, given, place)
+        if turn["role"] == "user" and turn["content"] == []:
+            raise InvalidRequest("should not be empty", field=f"{place}.content")
         _add_turn(conversation, turn["role"], turn["content"], f"{place}.content")
     return conversation.messages()
 

@@ -61,7 +61,8 @@ _ECHOED_OR_NULL = (
     *("top_logprobs", "user", "safety_identifier", "prompt_cache_key"),
 )
 _KEPT_IF_NOT_STORED = 600
-"""Seconds in which to collect a background response with `store: false`, as at OpenAI."""
+"""Seconds in which to collect a background response with `store: false`, as at OpenAI. Any other
+such response is erased as its reply ends, unless its gateway has died."""
 
 
 class Head(TypedDict):
@@ -112,7 +113,7 @@ class ResponseRequest:
             "metadata": own.get("metadata"),
         }
         defaults: Json = {"max_tokens": None}  # OpenAI's is the rest of the context
-        if self.is_background and not own.get("store", True):
+        if not own.get("store", True):
             defaults["retention"] = _KEPT_IF_NOT_STORED
         job = defaults | merged(translated, self.passed_on, FIELD_NAMES)
         translate_sampling(job)
@@ -195,8 +196,10 @@ def _tools_for_a_job(own: Json) -> Json:
     choice = own["tool_choice"]
     if isinstance(choice, dict) and choice["type"] == "allowed_tools":
         allowed = {tool["name"] for tool in choice["tools"]}
-        for name in sorted(allowed - {tool["name"] for tool in tools}):
-            raise InvalidRequest(f"{name[:64]!a} is not in tools", field="tool_choice.tools")
+        if unknown := allowed - {tool["name"] for tool in tools}:
+            raise InvalidRequest(
+                f"{min(unknown)[:64]!a} is not in tools", field="tool_choice.tools"
+            )
         tools = [tool for tool in tools if tool["name"] in allowed]
         choice = choice["mode"]
     elif isinstance(choice, dict):

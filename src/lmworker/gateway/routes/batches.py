@@ -50,9 +50,8 @@ async def create_batch(gateway: Gateway, request: Request) -> Response:
         batch = await gateway.run(Batch.load(gateway.prefix, batch_id))
     except NotFound:
         batch = await _create(gateway, caller, asked, batch_id)
-        with suppress(
-            Error
-        ):  # its first rows now wait in their queue, where an autoscaler sees them
+        # Its first rows now wait in their queue, where an autoscaler sees them.
+        with suppress(Error):
             await gateway.run(step(gateway.settings, batch_id, await gateway.router.fleet()))
     if batch.request != asked:
         raise Conflict("belongs to another request", field="Idempotency-Key")
@@ -113,6 +112,8 @@ async def _create(gateway: Gateway, caller: Caller, asked: Json, batch_id: str) 
     }
     times = (window_seconds(asked["completion_window"]), settings.file_retention)
     given = {name: value for name, value in fields.items() if value}
+    rows.size += sum(map(len, given.values()))  # the record takes room, even if it has no rows
+    await gateway.run(rows.add([]))
     return await gateway.run(batches.create(gateway.prefix, batch_id, rows, given, *times))
 
 

@@ -135,8 +135,8 @@ def _read_fields(form: FormData, most_bytes: int) -> tuple[UploadFile, Json]:
         raise InvalidRequest("is empty", field="file")
     if upload.size > most_bytes:
         raise _too_large(most_bytes)
-    for name in form.keys() - shapes.FileUpload.__annotations__.keys():
-        raise InvalidRequest(f"{name[:64]!a}: unknown field")
+    if unknown := form.keys() - shapes.FileUpload.__annotations__.keys():
+        raise InvalidRequest(f"{min(unknown)[:64]!a}: unknown field")
     if form.get("purpose", "batch") != "batch":
         raise Unsupported("only batch is offered", field="purpose")
     return upload, read_texts(shapes.FileUpload, {**form, "file": b""})

@@ -20,7 +20,7 @@ from lmworker.dialects.responses.request import (
     ResponseRequest,
     read_response_request,
 )
-from lmworker.errors import Error, InvalidRequest, NotFound
+from lmworker.errors import Error, InvalidRequest, NotFound, TooLarge
 from lmworker.gateway.context import Gateway
 from lmworker.gateway.exchange import Exchange
 from lmworker.gateway.http import (
@@ -69,6 +69,10 @@ async def create_response(gateway: Gateway, request: Request) -> Response:
         job, head, origin = _prepare(asked, conversation, response_id)
     else:
         job, head, origin = await asyncio.to_thread(_prepare, asked, conversation, response_id)
+    if len(origin.input_items or b"") > (most := gateway.settings.max_request_bytes):
+        raise TooLarge(
+            f"the conversation has grown past {most} bytes (max_request_bytes)", field="input"
+        )
 
     streams = asked.own.get("stream", False)
     if not asked.is_background:

@@ -19,7 +19,7 @@
 -- Returns 'ok', 'conflict', 'full', 'unwanted', a refusal as JSON, or 'busy' if it should be sent
 -- again.
 --
--- Uses: sorting, batches
+-- Uses: sorting, batches, webhooks
 local args = read_arguments()
 local id = args.job_id
 local tenant = args.tenant
@@ -48,7 +48,7 @@ local is_too_urgent = args.is_asked_for and priority ~= args.priority
 local has_too_many = waiting >= (limits_of(tenant).max_waiting or math.huge)
 local refused = (is_too_urgent and refusal(tenant, 'highest_priority'))
   or over_budget(tenant)
-  or over_rate(tenant)
+  or over_rate(tenant, priority)
   or (has_too_many and refusal(tenant, 'max_waiting', 1000))
 if refused then return cjson.encode(refused) end
 -- Batches leave half of a tenant's places in the queue to its other jobs.
@@ -61,6 +61,10 @@ redis.call('HSET', record, 'digest', args.digest, 'request', args.request, 'queu
 if args.keeps_request then redis.call('HSET', record, 'keeps_request', 1) end
 for _, name in ipairs({'webhook_url', 'response', 'input_items'}) do
   if args[name] then redis.call('HSET', record, name, args[name]) end
+end
+if args.webhook_url then
+  redis.call('ZADD', watched_key, whole(now + args.expires + 1), id)
+  redis.call('EXPIRE', watched_key, MONTH_SECONDS)
 end
 assign(job, tenant, priority)
 overdue_at(job, now + args.expires)

@@ -5,9 +5,12 @@
 --   keys  a list
 --
 -- Uses: files
+local STILL_LISTED_FOR = 600000 -- a caller may ask for the page after a file that it has deleted
 local args = read_arguments()
 
 even_when_full()
 redis.call('DEL', unpack(args.keys))
 release_room(args.tenant, args.id)
-redis.call('ZREM', tenant_key(args.tenant, 'files'), args.id)
+if redis.call('ZSCORE', tenant_key(args.tenant, 'files'), args.id) then
+  take_room(args.tenant, args.id, 0, now + STILL_LISTED_FOR)
+end

@@ -3,6 +3,7 @@
 --
 -- Arguments:
 --   worker_id, queue
+--   model         what the worker serves
 --   report, keep  the report as JSON, and how long to keep it; neither, to take it away
 --
 -- Uses: lists, index
@@ -17,5 +18,9 @@ for _, gone in ipairs(redis.call('ZRANGEBYSCORE', workers_due_key, '-inf', whole
 end
 redis.call('EXPIRE', workers_key, DAY_SECONDS)
 redis.call('EXPIRE', workers_due_key, DAY_SECONDS)
+if args.model then
+  redis.call('HSET', prefix .. ':fleet:models', args.model, args.queue)
+  redis.call('EXPIRE', prefix .. ':fleet:models', DAY_SECONDS)
+end
 note_queue(args.queue)
 sweep_index()

@@ -142,7 +142,7 @@ local function next_lane(class)
     if not tenant then return nil end
     local lane = lane_of(queue, class, tenant)
     discard_withdrawn(lane.key, 'oldest')
-    local too_fast = over_rate(tenant)
+    local too_fast = over_rate(tenant, class)
     if too_fast and starts_with_a_begun_job(lane) then too_fast = nil end
     if not has_messages(lane) then
       note_empty(lane)

@@ -93,10 +93,11 @@ local function over_budget(tenant)
   end
 end
 
--- A refusal if the tenant is ahead of its `tokens_per_minute`, or else nil.
-local function over_rate(tenant)
+-- A refusal if the tenant is ahead of its `tokens_per_minute`, or else nil. Batches, which have the
+-- lowest priority, get the whole rate. But they leave half of a minute's burst to other jobs.
+local function over_rate(tenant, priority)
   local rate = limits_of(tenant).tokens_per_minute
-  local excess = rate and spending_of(tenant).recent - rate
+  local excess = rate and spending_of(tenant).recent - (priority == 9 and rate / 2 or rate)
   if excess and excess >= 0 then
     return refusal(tenant, 'tokens_per_minute', math.floor(excess / rate * MINUTE) + 1)
   end

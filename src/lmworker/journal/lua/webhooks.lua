@@ -3,6 +3,7 @@
 local WEBHOOK_SECONDS = 8 * DAY_SECONDS -- a day of attempts, and a week on the list
 local receivers_key = prefix .. ':webhooks:receivers'
 local undelivered_key = prefix .. ':webhooks'
+local watched_key = prefix .. ':webhooks:watched'
 
 local function webhook_key(name) return prefix .. ':webhook:' .. name end
 local function webhooks_due_key(receiver) return prefix .. ':webhooks:due:' .. receiver end
@@ -44,6 +45,7 @@ end
 
 local function announce_job(id, url, tenant)
   local record = record_key(id)
+  redis.call('ZREM', watched_key, id)
   local created, status, reason = unpack(redis.call('HMGET', record, 'created', 'status', 'reason'))
   local kind = redis.call('HEXISTS', record, 'response') == 1 and 'response' or 'job'
   announce({kind = kind, id = id, created = created, tenant = tenant or DEFAULT_TENANT, url = url,
