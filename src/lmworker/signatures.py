@@ -74,6 +74,35 @@ class Signatures:
         }
         return self._signature(task_table.GENERATE, request, options)
 
+    def embed(self, **fields: Any) -> Signature:
+        """Return a signature that gives a vector for each text.
+
+        Without `input`, that is the result of the task before it in a chain: a text, a list of
+        texts, or the result of `generate`.
+
+        Args:
+            **fields: Any fields of the `embed` task, such as `input` and `truncate`.
+
+        Raises:
+            InvalidRequest: a field is unknown or wrong.
+            TooLarge: the request is past a limit, such as `max_request_bytes`.
+        """
+        return self._with_texts_to_come(task_table.EMBED, fields, "input")
+
+    def rerank(self, **fields: Any) -> Signature:
+        """Return a signature that ranks documents.
+
+        Without `documents`, those are the result of the task before it in a chain.
+
+        Args:
+            **fields: `query`, and any other field of the `rerank` task, such as `top_n`.
+
+        Raises:
+            InvalidRequest: a field is unknown, missing or wrong.
+            TooLarge: the request is past a limit, such as `max_request_bytes`.
+        """
+        return self._with_texts_to_come(task_table.RERANK, fields, "documents")
+
     def render(self, **fields: Unpack[requests.RenderFields]) -> Signature:
         """Return a signature that renders a conversation. A `generate` can follow it in a chain.
 
@@ -183,6 +212,15 @@ class Signatures:
 
     def _call(self, task: Task[Any], fields: Mapping[str, Any]) -> Signature:
         request = validate(task.request, fields, self._settings, read_files=True)
+        return self._signature(task, request, {})
+
+    def _with_texts_to_come(
+        self, task: Task[Any], fields: Mapping[str, Any], name: str
+    ) -> Signature:
+        if fields.get(name) is not None:
+            return self._call(task, fields)
+        request = validate(task.request, {**fields, name: [""]}, self._settings)
+        del request[name]
         return self._signature(task, request, {})
 
     def _signature(

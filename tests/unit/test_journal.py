@@ -12,7 +12,7 @@ from lmworker.journal.outages import Outages
 from lmworker.journal.queue import Queue, Terms
 from lmworker.settings import Settings
 from lmworker.tasks.attempt import Attempt
-from lmworker.tasks.generate import GenerateTask
+from lmworker.tasks.jobs import JobRunner
 from lmworker.tasks.metrics import WorkerMetrics
 from lmworker.tasks.trials import NotHere
 from lmworker.tasks.writer import Writer
@@ -32,7 +32,7 @@ def task(client, claims, monkeypatch):
     monkeypatch.setenv("SCRIPTED_STEP_SECONDS", "0")
     runtime = scripted.load(SETTINGS)
     writer = Writer(client._connection, claims, SETTINGS.chunk_interval)
-    task = GenerateTask(runtime, client._connection, claims, writer, Outages(), SETTINGS)
+    task = JobRunner(runtime, client._connection, claims, writer, Outages(), SETTINGS)
     threading.Thread(target=runtime.engine.run, args=[task.writer.on_step], daemon=True).start()
     threading.Thread(target=task.writer.run, args=[ended := threading.Event()], daemon=True).start()
     yield lambda job, owner="a": task.run(ClaimRequest(job.id, owner, "message"), None)

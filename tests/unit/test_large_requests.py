@@ -58,10 +58,10 @@ def allocating_at_most(most_bytes):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_any_value_in_any_field_is_accepted_or_gets_one_short_error(target, monkeypatch):
-    built, first_fault = [0], validation._first_fault
+    built, first_fault = [0], validation.first_fault
     monkeypatch.setattr(
         validation,
-        "_first_fault",
+        "first_fault",
         lambda error: built.append(error.error_count()) or first_fault(error),
     )
     values = {
@@ -81,7 +81,7 @@ def test_any_value_in_any_field_is_accepted_or_gets_one_short_error(target, monk
 
 def test_a_wrong_table_is_refused_at_its_first_slice(monkeypatch):
     monkeypatch.setattr(
-        validation, "_first_fault", lambda error: InvalidRequest(str(error.error_count()))
+        validation, "first_fault", lambda error: InvalidRequest(str(error.error_count()))
     )
     words = hostile.make("word keys", 50_000)
     with pytest.raises(InvalidRequest) as refusal:
@@ -191,7 +191,7 @@ def test_only_a_small_request_is_validated_on_an_event_loop(
     jobs, fields = Jobs(ClientSettings()), {"images": value}
     op = operations.call(jobs, getattr(task_table, task.upper()), fields, None)
     if task == "generate":
-        op = operations.generate(jobs, fields)
+        op = operations.enqueue(jobs, fields)
     with pytest.raises(InvalidRequest) as refusal:
         asyncio.run(AsyncConnection(f"unix://{tmp_path}/unused", "lmworker", 0).run(op))
     assert (refusal.value.message == threading.current_thread().name) is is_on_the_loop

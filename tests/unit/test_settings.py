@@ -156,6 +156,8 @@ SAMPLES = {
     "key_prefix": "p",
     "api_keys": "k'1, k~2",
     "cors_origins": "*",
+    "webhook_hosts": "hooks.example, *.example.com:8443",
+    "webhook_secret": "whsec_" + "a" * 32,
 }
 
 

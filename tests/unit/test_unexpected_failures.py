@@ -8,7 +8,7 @@ import redis
 from lmworker.journal.claims import ClaimRequest, Claims
 from lmworker.journal.outages import Outages
 from lmworker.settings import Settings
-from lmworker.tasks.generate import GenerateTask
+from lmworker.tasks.jobs import JobRunner
 from lmworker.tasks.trials import NotHere
 from lmworker.transport.address import Address
 from lmworker.transport.primary import Primary
@@ -25,7 +25,7 @@ def test_a_sentinel_that_forgets_the_primary_between_two_questions_is_an_outage(
 def test_a_job_whose_claim_fails_in_an_unknown_way_is_delivered_again(caplog):
     settings = Settings()
     connection = Mock(**{"run.side_effect": TypeError("a surprise")})
-    task = GenerateTask(
+    task = JobRunner(
         Mock(), connection, Claims(settings, "w", "model"), Mock(), Outages(), settings
     )
     with pytest.raises(NotHere) as raised:

@@ -7,7 +7,14 @@ from typing import Any
 
 import click
 
-from lmworker.cli import client_commands, inspection, job_commands, services, tenant_commands
+from lmworker.cli import (
+    client_commands,
+    encoder_commands,
+    inspection,
+    job_commands,
+    services,
+    tenant_commands,
+)
 from lmworker.cli.batch import batch
 from lmworker.cli.run import run
 from lmworker.cli.webhook_commands import webhooks
@@ -43,6 +50,7 @@ class _Commands(click.Group):
         *services.COMMANDS,
         *inspection.COMMANDS,
         *client_commands.COMMANDS,
+        *encoder_commands.COMMANDS,
         *job_commands.COMMANDS,
         *tenant_commands.COMMANDS,
     ],

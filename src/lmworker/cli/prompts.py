@@ -66,7 +66,7 @@ def read_request(given: dict[str, Any], raw_field: str = "prompt") -> dict[str, 
     if (prompt is None) == (file is None):
         raise click.UsageError("Give either PROMPT or --messages.")
     if prompt == "-":
-        prompt = _read_stdin()
+        prompt = read_stdin()
     if raw and (file or system):
         raise click.UsageError("--messages and --system need the chat template.")
     if raw:
@@ -108,7 +108,8 @@ def print_answer(job: Job, events: Iterable[Event], as_json: bool) -> None:
         click.echo(f"[finish_reason: {result.finish_reason}, after {count} tokens]", err=True)
 
 
-def _read_stdin() -> str:
+def read_stdin() -> str:
+    """All of standard input, as text."""
     try:
         return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError:

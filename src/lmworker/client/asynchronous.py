@@ -1,29 +1,38 @@
 """The client for asyncio. Each method is that of `Client` or `Job`, awaited."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from typing import Any, Self, Unpack
 
-from lmworker.client import operations
+from lmworker.client import encoding_call, operations
+from lmworker.client.encoding_call import EncodingCall
 from lmworker.client.operations import PREFILL_TIMEOUT, TEXT_TIMEOUT
+from lmworker.errors import InvalidRequest
 from lmworker.journal import listing, tenants, usage, webhooks
 from lmworker.journal.jobs import Jobs
 from lmworker.journal.presence import Presence
 from lmworker.journal.reader import Reader
 from lmworker.journal.usage import Moment
 from lmworker.protocol import results, task_table
+from lmworker.protocol.encodings import PackedVectors
 from lmworker.protocol.events import Event
 from lmworker.protocol.requests import (
     CachePrefillFields,
+    EmbedFields,
     EnqueueFields,
     RenderFields,
+    RerankFields,
     TokenizeFields,
 )
+from lmworker.protocol.results import EmbedResult, RerankResult
 from lmworker.protocol.task_table import Result, Task
 from lmworker.protocol.tenants import JobSummary, Position, Tenant, Usage
 from lmworker.protocol.webhooks import Webhook
 from lmworker.settings import ClientSettings
 from lmworker.transport.async_connection import AsyncConnection
+
+_QUICK_VECTORS = 64
 
 
 class AsyncJob:
@@ -199,7 +208,7 @@ class AsyncClient:
             QuotaExceeded: the job is past one of its tenant's limits.
             Unavailable: Redis is full, or is out of reach for longer than `redis_wait`.
         """
-        job_id = await self._connection.run(operations.generate(self._jobs, fields))
+        job_id = await self._connection.run(operations.enqueue(self._jobs, fields))
         return AsyncJob(self._connection, self._jobs, self._presence, job_id)
 
     async def job(self, job_id: str, wait: float = 0) -> AsyncJob:
@@ -307,6 +316,66 @@ class AsyncClient:
             Unavailable: Redis is out of reach for longer than `redis_wait`.
         """
         return await self._connection.run(webhooks.undelivered(self._jobs.settings, tenant, status))
+
+    async def embed(
+        self,
+        *,
+        timeout: float | None = encoding_call.TIMEOUT,
+        priority: int | None = None,
+        **fields: Unpack[EmbedFields],
+    ) -> EmbedResult:
+        """Return a vector for each text.
+
+            vectors = client.embed(input=["one text", "another"]).embeddings
+
+        A long list is sent as jobs of 512 texts, which all the queue's workers share.
+
+        Args:
+            timeout: Seconds to wait for each of those jobs, or None for no limit.
+            priority: 0 is first and 9 is last. A bulk job has 6 at best.
+            **fields: `input`, and any of `truncate`, `prompt_name`, `dimensions`, `normalize` and
+                `tenant`.
+
+        Raises:
+            InvalidRequest: a field is unknown, missing or wrong.
+            TooLarge: the request is past a limit, such as `max_request_bytes`.
+            ContextLength: a text is too long. The error's `field` has its index.
+            Unsupported: the model is not an embedding model.
+            Cancelled: the task was cancelled, such as by `cancel_all`.
+            QueueFull: the tenant has `max_queue_length` jobs waiting.
+            QuotaExceeded: the job is past one of its tenant's limits.
+            WaitTimeout: no worker answered within `timeout`.
+            Unavailable: Redis is full, or is out of reach for longer than `redis_wait`.
+        """
+        if "encoding_format" in fields:
+            raise InvalidRequest("the client always gives floats", field="encoding_format")
+        packed: PackedVectors = await self._encode(task_table.EMBED, fields, priority, timeout)
+        return (
+            packed.unpacked()
+            if len(packed.vectors) <= _QUICK_VECTORS
+            else await asyncio.to_thread(packed.unpacked)
+        )
+
+    async def rerank(
+        self,
+        *,
+        timeout: float | None = encoding_call.TIMEOUT,
+        priority: int | None = None,
+        **fields: Unpack[RerankFields],
+    ) -> RerankResult:
+        """Return the documents' indices and scores, with the best answer to the query first.
+
+        Args:
+            timeout: Seconds to wait for a worker's reply, or None for no limit.
+            priority: 0 is first and 9 is last.
+            **fields: `query`, `documents`, and any other field of the `rerank` task, such as
+                `top_n`.
+
+        Raises:
+            Error: any error of `embed`. `Unsupported` means that the model is not a cross-encoder.
+        """
+        result: RerankResult = await self._encode(task_table.RERANK, fields, priority, timeout)
+        return result
 
     async def render(
         self, *, timeout: float | None = TEXT_TIMEOUT, **fields: Unpack[RenderFields]
@@ -417,6 +486,12 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _encode(
+        self, task: Task[Any], fields: Any, priority: int | None, timeout: float | None
+    ) -> Any:
+        call = EncodingCall(self._jobs, task, {**fields, "priority": priority}, timeout)
+        return await call.run_async(self._connection)
 
     async def _call(self, task: Task[Result], fields: Any, timeout: float | None) -> Result:
         op = operations.call(self._jobs, task, fields, timeout)

@@ -3,28 +3,35 @@
 from collections.abc import Iterator
 from typing import Any, Self, Unpack
 
-from lmworker.client import operations
+from lmworker.client import encoding_call, operations
+from lmworker.client.encoding_call import EncodingCall
 from lmworker.client.operations import PREFILL_TIMEOUT, TEXT_TIMEOUT
+from lmworker.errors import InvalidRequest
 from lmworker.journal import listing, tenants, usage, webhooks
 from lmworker.journal.jobs import Jobs
 from lmworker.journal.presence import Presence
 from lmworker.journal.reader import Reader
 from lmworker.journal.usage import Moment
 from lmworker.protocol import task_table
+from lmworker.protocol.encodings import PackedVectors
 from lmworker.protocol.events import Event
 from lmworker.protocol.requests import (
     CachePrefillFields,
+    EmbedFields,
     EnqueueFields,
     RenderFields,
+    RerankFields,
     TokenizeFields,
 )
 from lmworker.protocol.results import (
     CachePrefillResult,
     Capabilities,
     DetokenizeResult,
+    EmbedResult,
     GenerateResult,
     JobStatus,
     RenderResult,
+    RerankResult,
     TokenizeResult,
 )
 from lmworker.protocol.task_table import Result, Task
@@ -200,7 +207,7 @@ class Client:
             QuotaExceeded: the job is past one of its tenant's limits.
             Unavailable: Redis is full, or is out of reach for longer than `redis_wait`.
         """
-        job_id = self._connection.run(operations.generate(self._jobs, fields))
+        job_id = self._connection.run(operations.enqueue(self._jobs, fields))
         return Job(self._connection, self._jobs, self._presence, job_id)
 
     def job(self, job_id: str, wait: float = 0) -> Job:
@@ -309,6 +316,62 @@ class Client:
         """
         return self._connection.run(webhooks.undelivered(self._jobs.settings, tenant, status))
 
+    def embed(
+        self,
+        *,
+        timeout: float | None = encoding_call.TIMEOUT,
+        priority: int | None = None,
+        **fields: Unpack[EmbedFields],
+    ) -> EmbedResult:
+        """Return a vector for each text.
+
+            vectors = client.embed(input=["one text", "another"]).embeddings
+
+        A long list is sent as jobs of 512 texts, which all the queue's workers share.
+
+        Args:
+            timeout: Seconds to wait for each of those jobs, or None for no limit.
+            priority: 0 is first and 9 is last. A bulk job has 6 at best.
+            **fields: `input`, and any of `truncate`, `prompt_name`, `dimensions`, `normalize` and
+                `tenant`.
+
+        Raises:
+            InvalidRequest: a field is unknown, missing or wrong.
+            TooLarge: the request is past a limit, such as `max_request_bytes`.
+            ContextLength: a text is too long. The error's `field` has its index.
+            Unsupported: the model is not an embedding model.
+            Cancelled: the task was cancelled, such as by `cancel_all`.
+            QueueFull: the tenant has `max_queue_length` jobs waiting.
+            QuotaExceeded: the job is past one of its tenant's limits.
+            WaitTimeout: no worker answered within `timeout`.
+            Unavailable: Redis is full, or is out of reach for longer than `redis_wait`.
+        """
+        if "encoding_format" in fields:
+            raise InvalidRequest("the client always gives floats", field="encoding_format")
+        packed: PackedVectors = self._encode(task_table.EMBED, fields, priority, timeout)
+        return packed.unpacked()
+
+    def rerank(
+        self,
+        *,
+        timeout: float | None = encoding_call.TIMEOUT,
+        priority: int | None = None,
+        **fields: Unpack[RerankFields],
+    ) -> RerankResult:
+        """Return the documents' indices and scores, with the best answer to the query first.
+
+        Args:
+            timeout: Seconds to wait for a worker's reply, or None for no limit.
+            priority: 0 is first and 9 is last.
+            **fields: `query`, `documents`, and any other field of the `rerank` task, such as
+                `top_n`.
+
+        Raises:
+            Error: any error of `embed`. `Unsupported` means that the model is not a cross-encoder.
+        """
+        result: RerankResult = self._encode(task_table.RERANK, fields, priority, timeout)
+        return result
+
     def render(
         self, *, timeout: float | None = TEXT_TIMEOUT, **fields: Unpack[RenderFields]
     ) -> RenderResult:
@@ -416,6 +479,12 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _encode(
+        self, task: Task[Any], fields: Any, priority: int | None, timeout: float | None
+    ) -> Any:
+        call = EncodingCall(self._jobs, task, {**fields, "priority": priority}, timeout)
+        return call.run(self._connection)
 
     def _call(self, task: Task[Result], fields: Any, timeout: float | None) -> Result:
         op = operations.call(self._jobs, task, fields, timeout)

@@ -8,8 +8,9 @@ from lmworker.journal import calls, reader
 from lmworker.journal.jobs import Jobs, Origin
 from lmworker.journal.record import read_outcome
 from lmworker.protocol import requests, results
+from lmworker.protocol.encodings import at_bulk_priority
 from lmworker.protocol.events import ChunkEvent, ErrorEvent, Event
-from lmworker.protocol.task_table import Result, Task
+from lmworker.protocol.task_table import GENERATE, Result, Task
 from lmworker.protocol.validation import is_small, validate
 from lmworker.transport.steps import LongWork, Op
 
@@ -17,18 +18,25 @@ TEXT_TIMEOUT = 60.0
 PREFILL_TIMEOUT = 600.0
 
 
-def generate(jobs: Jobs, given: Mapping[str, Any], origin: Origin | None = None) -> Op[str]:
+def enqueue(
+    jobs: Jobs,
+    given: Mapping[str, Any],
+    origin: Origin | None = None,
+    task: Task[results.Reply] = GENERATE,
+) -> Op[str]:
     """Enqueue a job, and return its id."""
     fields = dict(given)
     if not is_small(fields):
         yield LongWork()
     chosen = {name: fields.pop(name, None) for name in requests.EnqueueOptions.__annotations__}
     options = validate(requests.EnqueueOptions, chosen, jobs.settings)
-    request = validate(requests.GenerateFields, fields, jobs.settings, read_files=True)
+    request = validate(task.request, fields, jobs.settings, read_files=True)
     job_id = options.get("job_id") or str(uuid.uuid4())
     if request.get("tenant") == requests.DEFAULT_TENANT:
         del request["tenant"]  # it is the same request, and a worker of any release takes it
-    yield from jobs.enqueue(job_id, request, options, origin=origin)
+    yield from jobs.enqueue(
+        job_id, request, at_bulk_priority(options, request), origin=origin, task=task
+    )
     return job_id
 
 

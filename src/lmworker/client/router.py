@@ -7,15 +7,17 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from lmworker.client import operations
+from lmworker.client import encoding_call, operations
 from lmworker.client.asynchronous import AsyncJob
 from lmworker.errors import InvalidRequest, Unavailable
 from lmworker.journal import worker_registry
 from lmworker.journal.jobs import Jobs, Origin
 from lmworker.journal.presence import Presence
+from lmworker.journal.record import read_any_outcome
+from lmworker.protocol.encodings import Encoded
 from lmworker.protocol.reports import FleetStatus
-from lmworker.protocol.results import Reply
-from lmworker.protocol.task_table import Task
+from lmworker.protocol.results import GenerateResult, Reply
+from lmworker.protocol.task_table import GENERATE, Task
 from lmworker.settings import ClientSettings
 from lmworker.transport.async_connection import AsyncConnection
 
@@ -115,7 +117,11 @@ class Router:
         return AsyncJob(self.connection, self._jobs(self.settings.queue), self._presence, job_id)
 
     async def generate(
-        self, queue: str, fields: Mapping[str, Any], origin: Origin | None = None
+        self,
+        queue: str,
+        fields: Mapping[str, Any],
+        origin: Origin | None = None,
+        task: Task[Reply] = GENERATE,
     ) -> AsyncJob:
         """Enqueue a job, and return its handle without waiting for a worker.
 
@@ -123,12 +129,41 @@ class Router:
             queue: From `queue_for`.
             fields: The arguments of `AsyncClient.generate`.
             origin: What to keep in the job's record.
+            task: Another of `JOBS`, with its own fields. Read its job with `outcome`.
 
         Raises:
             Error: any error of `AsyncClient.generate`.
         """
-        job_id = await self.connection.run(operations.generate(self._jobs(queue), fields, origin))
+        job_id = await self.connection.run(
+            operations.enqueue(self._jobs(queue), fields, origin, task)
+        )
         return self.job(job_id)
+
+    async def outcome(self, job: AsyncJob) -> GenerateResult | Encoded:
+        """Wait for any task's job to end, and return its result.
+
+        Args:
+            job: From `generate`.
+
+        Raises:
+            Error: any error of `AsyncJob.result`.
+        """
+        with job._reader() as reader:
+            return read_any_outcome(await self.connection.run(reader.outcome(None)))
+
+    async def encode(self, queue: str, task: Task[Reply], fields: Mapping[str, Any]) -> Encoded:
+        """Run `embed` or `rerank`. Cancelling this stops its jobs.
+
+        Args:
+            queue: From `queue_for`.
+            task: One of the two.
+            fields: That task's fields, and any `priority`.
+
+        Raises:
+            Error: any error of `AsyncClient.embed`.
+        """
+        call = encoding_call.EncodingCall(self._jobs(queue), task, fields, encoding_call.TIMEOUT)
+        return await call.run_async(self.connection)
 
     async def call(self, queue: str, task: Task[Reply], fields: Mapping[str, Any]) -> Any:
         """Run a task that needs no forward pass, and return its result as JSON values.

@@ -11,7 +11,7 @@ from starlette.responses import Response, StreamingResponse
 from lmworker import sse
 from lmworker.client.asynchronous import AsyncJob
 from lmworker.dialects.errors import renamed
-from lmworker.dialects.translation import Translation
+from lmworker.dialects.translation import StreamingTranslation
 from lmworker.errors import Error
 from lmworker.gateway.callers import Caller
 from lmworker.gateway.context import Gateway
@@ -29,7 +29,7 @@ class Exchange:
 
     gateway: Gateway
     caller: Caller
-    translation: Translation
+    translation: StreamingTranslation
     ids: list[str]
     """One for each job."""
     closing_frame: bytes = b""

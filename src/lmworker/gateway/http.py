@@ -17,7 +17,7 @@ from lmworker.dialects.anthropic import replies as anthropic
 from lmworker.dialects.anthropic.request import MESSAGES
 from lmworker.dialects.errors import describe, renamed
 from lmworker.dialects.fields import Json
-from lmworker.dialects.translation import Translation
+from lmworker.dialects.translation import StreamingTranslation
 from lmworker.errors import Error, InvalidRequest, QuotaExceeded, Unavailable
 from lmworker.gateway.request_log import note_error
 from lmworker.protocol import bounded_json
@@ -142,7 +142,7 @@ def frames(events: Iterable[Json]) -> bytes:
     return b"".join(pieces)
 
 
-def last_frame(translation: Translation, error: Error) -> bytes:
+def last_frame(translation: StreamingTranslation, error: Error) -> bytes:
     """An error as the end of a stream that has already begun."""
     note_error(describe(error)[1]["error"]["code"])
     return frames([translation.broken_off(renamed(error, translation.field_names))])
@@ -164,7 +164,7 @@ class CancellableResponse(Response):
         self,
         respond: Callable[[], Awaitable[Response]],
         close: Callable[[], Awaitable[None]] | None = None,
-        translation: Translation | None = None,
+        translation: StreamingTranslation | None = None,
     ) -> None:
         super().__init__()
         self._respond = respond

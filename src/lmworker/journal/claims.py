@@ -7,14 +7,14 @@ from typing import Any, Literal, NamedTuple
 from lmworker.errors import Error
 from lmworker.journal.ending import Ending, celery_state, state_after
 from lmworker.journal.jobs import Jobs
-from lmworker.journal.record import Record, read_outcome
+from lmworker.journal.record import Record, read_any_outcome
 from lmworker.journal.scripts import script
 from lmworker.settings import Settings
 from lmworker.transport.steps import Argument, Op, milliseconds
 
 ClaimVerdict = Literal["yours", "ended", "later", "mismatch", "drop", "moved"]
 """`later`: its owner still lives. `mismatch`: another model began it. `drop`: a second send.
-`moved`: its message was in another tenant's lane, and is now in its own."""
+`moved`: its message was in the wrong lane, and is now in its own."""
 WriteVerdict = Literal["ok", "cancel", "full", "behind", "damaged", "fenced", "forgotten"]
 """`ok` and `cancel` have been written. `behind`: Redis has lost earlier events. `damaged`: it has
 lost the record too. `fenced`: the job has another owner."""
@@ -42,6 +42,8 @@ class ClaimRequest:
     """The one that a stock client's request names, if that could be read."""
     webhook_url: str | None = None
     """The same, if the worker may call it."""
+    highest_priority: int | None = None
+    """If its message has a higher one, it goes back to the queue with this."""
 
 
 class Used(NamedTuple):
@@ -171,7 +173,7 @@ class Claims:
     def restate(self, job_id: str, outcome: str) -> Op[None]:
         """Write an ended job's state again, if a stock client has had Celery forget it."""
         try:
-            state = state_after(job_id, read_outcome(outcome))
+            state = state_after(job_id, read_any_outcome(outcome))
         except Error as error:
             state = state_after(job_id, error)
         yield script("restate", {"job_id": job_id, "state": state})

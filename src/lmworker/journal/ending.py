@@ -5,9 +5,10 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from lmworker.errors import Error, Expired
-from lmworker.journal.record import Cause, Record, wrap
+from lmworker.journal.record import Cause, Record, is_cancelled, wrap
 from lmworker.protocol import webhooks
 from lmworker.protocol.answer import Answer
+from lmworker.protocol.encodings import Encoded, as_json_values
 from lmworker.protocol.events import DoneEvent, ErrorEvent
 from lmworker.protocol.plan import Plan
 from lmworker.protocol.results import FinishReason, GenerateResult, JobStatus, Timings
@@ -42,7 +43,22 @@ def conclude(record: Record, plan: Plan | None, answer: Answer, cause: Cause) ->
     return Ending(done.model_dump_json(), status, wrap(result), state, cause)
 
 
-def state_after(job_id: str, outcome: GenerateResult | Error) -> str:
+def conclude_encoded(record: Record, result: Encoded) -> Ending:
+    """The ending of an `embed` or a `rerank` job that has its result."""
+    done = DoneEvent(
+        job_id=record.id,
+        seq=record.seq + 1,
+        finish_reason="stop",
+        prompt_tokens=result.prompt_tokens,
+        generation_tokens=0,
+        cached_tokens=0,
+        timings=_timings(record),
+    )
+    state = "" if record.quiet else state_after(record.id, result)
+    return Ending(done.model_dump_json(), "done", wrap(result), state, "stop")
+
+
+def state_after(job_id: str, outcome: GenerateResult | Encoded | Error) -> str:
     """Celery's entry for a job that has ended."""
     if isinstance(outcome, Expired):
         return revoked_state(job_id, str(outcome))
@@ -51,9 +67,9 @@ def state_after(job_id: str, outcome: GenerateResult | Error) -> str:
         # text. So the field and the hint are keys of their own.
         error = _raised("lmworker.errors", type(outcome).__name__, str(outcome))
         return celery_state(job_id, "FAILURE", error | outcome.details())
-    if outcome.finish_reason == "cancelled":
+    if is_cancelled(outcome):
         return revoked_state(job_id, "cancelled")
-    return celery_state(job_id, "SUCCESS", outcome.model_dump())
+    return celery_state(job_id, "SUCCESS", as_json_values(outcome))
 
 
 def celery_state(task_id: str, status: str, result: Any) -> str:
@@ -76,7 +92,6 @@ def _raised(module: str, kind: str, text: str) -> dict[str, Any]:
 def _result(
     record: Record, plan: Plan | None, answer: Answer, reason: FinishReason
 ) -> GenerateResult:
-    started = record.started or record.now
     return GenerateResult(
         **answer.fields(),
         finish_reason=reason,
@@ -87,10 +102,15 @@ def _result(
         stop_string=record.stop_string,
         seed=plan.sampling.seed if plan else None,
         model=plan.model if plan else None,
-        timings=Timings(
-            queue_seconds=(started - record.created) / 1000,
-            first_token_seconds=record.first_token and (record.first_token - started) / 1000,
-            total_seconds=(record.now - started) / 1000,
-        ),
+        timings=_timings(record),
         metadata=plan.metadata if plan else json.loads(record.request or "{}").get("metadata"),
+    )
+
+
+def _timings(record: Record) -> Timings:
+    started = record.started or record.now
+    return Timings(
+        queue_seconds=(started - record.created) / 1000,
+        first_token_seconds=record.first_token and (record.first_token - started) / 1000,
+        total_seconds=(record.now - started) / 1000,
     )

@@ -1,8 +1,8 @@
 """What anyone may do to a job without holding it: enqueue, look, cancel, settle, forget."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from lmworker.errors import Conflict, NotFound, QueueFull, Unavailable
 from lmworker.journal import backlog, message
@@ -16,8 +16,9 @@ from lmworker.protocol.answer import Answer
 from lmworker.protocol.bounded_json import Budget
 from lmworker.protocol.events import ChunkEvent, parse_event
 from lmworker.protocol.plan import Plan
-from lmworker.protocol.requests import DEFAULT_TENANT, EnqueueOptions, GenerateFields
-from lmworker.protocol.task_table import GENERATE
+from lmworker.protocol.requests import DEFAULT_TENANT, EnqueueOptions
+from lmworker.protocol.results import Reply
+from lmworker.protocol.task_table import GENERATE, Task
 from lmworker.protocol.tenants import Position
 from lmworker.protocol.validation import digest
 from lmworker.settings import ClientSettings
@@ -68,10 +69,11 @@ class Jobs:
     def enqueue(
         self,
         job_id: str,
-        request: GenerateFields,
+        request: Mapping[str, Any],
         options: EnqueueOptions,
         usual_priority: int = 0,
         origin: Origin | None = None,
+        task: Task[Reply] = GENERATE,
     ) -> Op[None]:
         """Record a job and queue it, unless that has been done already.
 
@@ -92,11 +94,12 @@ class Jobs:
             "tenant": tenant,
             "priority": priority,
             "is_asked_for": "priority" in options,
-            "ticket": message.compose(GENERATE.celery_name, job_id, queue, {}, headers, priority),
+            "ticket": message.compose(task.celery_name, job_id, queue, {}, headers, priority),
             "expires": milliseconds(options.get("expires", _DAY)),
             "unread": milliseconds(unread) if unread else None,
             "retention": self.retention(request.get("retention")),
-            "keeps_request": self.settings.keep_failed_requests,
+            "keeps_request": self.settings.keep_failed_requests and task is GENERATE,
+            "is_quiet": task is not GENERATE,  # or Redis would hold each vector twice
             "max_depth": limit,
             "webhook_url": request.get("webhook_url"),
             **vars(origin or Origin()),
@@ -126,7 +129,7 @@ class Jobs:
         yield LongWork()
         fields = bounded_json.loads(request, Budget.for_parsing(self.settings))
         jobs = Jobs(self.settings.model_copy(update={"queue": queue}))
-        yield from jobs.enqueue(new_id, cast(GenerateFields, fields), {}, int(priority or 0))
+        yield from jobs.enqueue(new_id, fields, {}, int(priority or 0))
 
     def position(self, job_id: str) -> Op[Position]:
         """Where a job stands in its queue."""

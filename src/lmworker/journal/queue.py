@@ -111,7 +111,12 @@ class Queue:
         return int((yield script("depth", {"queue": self.name})))
 
     def take(
-        self, tag: str, terms: Terms, free_slots: int = 1, pausable: Sequence[Pausable] = ()
+        self,
+        tag: str,
+        terms: Terms,
+        free_slots: int = 1,
+        pausable: Sequence[Pausable] = (),
+        lowest_class: int = PRIORITIES[-1],
     ) -> "Op[Taken | Delay | None]":
         """The next message, now held under `tag`.
 
@@ -123,6 +128,7 @@ class Queue:
             "is_text": self.is_text,
             "tag": tag,
             "free_slots": free_slots,
+            "lowest_class": lowest_class,
             "pausable": [job._asdict() for job in pausable],
         }
         reply: list[Any] | Delay | None = yield script("take", arguments | terms._asdict())

@@ -201,6 +201,16 @@ class Reader:
         return events
 
 
+def only_event(jobs: Jobs, job_id: str, timeout: float | None) -> Op[str]:
+    """The outcome of a job whose one event is its last. It takes two round trips if all is well."""
+    deadline = Deadline(timeout, f"a worker on the queue {jobs.queue.name}; is one running?")
+    while not (yield Wait(jobs.key(job_id, "events"), 0, deadline.next_wait())):
+        if (yield from jobs.look(job_id)).record.ended:
+            break
+        deadline.check()
+    return (yield from jobs.outcome(job_id))
+
+
 def await_record(jobs: Jobs, job_id: str, wait: float) -> Op[None]:
     """Return once a job has a record, which a stock client's job gets from its worker."""
     deadline = Deadline(wait, f"job {job_id}")

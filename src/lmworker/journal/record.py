@@ -5,10 +5,19 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from lmworker.errors import Error, Expired, ModelChanged, Unsupported, WorkerLost
+from lmworker.errors import (
+    Cancelled,
+    Error,
+    Expired,
+    InvalidRequest,
+    ModelChanged,
+    Unsupported,
+    WorkerLost,
+)
 from lmworker.journal.scripts import as_dict
 from lmworker.journal.tenants import quota_exceeded
-from lmworker.protocol.results import FinishReason, GenerateResult, JobStatus
+from lmworker.protocol.encodings import Encoded, PackedVectors
+from lmworker.protocol.results import FinishReason, GenerateResult, JobStatus, RerankResult
 
 FORMAT = 1
 
@@ -36,6 +45,8 @@ class Record(BaseModel):
     """The request as JSON, if our client sent it. A stock client's is in its message."""
     keeps_request: bool = False
     """Whether the request stays if the job fails."""
+    quiet: bool = False
+    """Celery keeps no state for it."""
     refusal: str | None = None
     """The tenant's limit that keeps it from starting, as JSON."""
 
@@ -112,9 +123,33 @@ def model_changed() -> ModelChanged:
     )
 
 
+def read_any_outcome(outcome: str) -> GenerateResult | Encoded:
+    """An ended job's result, or raise its error. Any cancelled job has an answer's form."""
+    fields = unwrap(outcome)
+    if "finish_reason" in fields:
+        return GenerateResult.model_validate(fields)
+    return (PackedVectors if "vectors" in fields else RerankResult).model_validate(fields)
+
+
 def read_outcome(outcome: str) -> GenerateResult:
-    """An ended job's result, or raise its error."""
-    return GenerateResult.model_validate(unwrap(outcome))
+    """The same for a `generate` job."""
+    result = read_any_outcome(outcome)
+    if not isinstance(result, GenerateResult):
+        raise InvalidRequest("that is an embed or rerank job", hint="its sender has its result")
+    return result
+
+
+def read_encoded(outcome: str) -> Encoded:
+    """The same for an `embed` or a `rerank` job, which has no part to give if it is cancelled."""
+    result = read_any_outcome(outcome)
+    if isinstance(result, GenerateResult):
+        raise Cancelled("the task was cancelled")
+    return result
+
+
+def is_cancelled(result: GenerateResult | Encoded) -> bool:
+    """Whether a job was cancelled."""
+    return isinstance(result, GenerateResult) and result.finish_reason == "cancelled"
 
 
 def wrap(outcome: BaseModel | Error) -> str:

@@ -17,6 +17,7 @@ _by_shape = Discriminator(lambda value: "<list>" if isinstance(value, list) else
 
 _Text = Annotated[str, Tag("<text>")]
 _Filled = Annotated[str, Field(min_length=1)]
+_Texts = Annotated[list[str], Field(min_length=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Seconds = Annotated[float, Field(gt=0, le=1e9)]
 _Bias = Annotated[float, Field(ge=-1e4, le=1e4)]
@@ -194,6 +195,53 @@ class DetokenizeFields(TypedDict, total=False):
     """Ids from the model's vocabulary."""
     skip_special_tokens: bool
     """Leave out special tokens, such as the end token."""
+
+
+@strict_fields
+class EncoderFields(TypedDict, total=False):
+    """What `embed` and `rerank` both take."""
+
+    truncate: bool
+    """Cut a text that is too long for the model, in place of an error."""
+    prompt_name: Annotated[str, Field(max_length=256)]
+    """One of the model's own prompts, such as query, to put before each text or the query."""
+    retention: Annotated[int, Field(ge=1, le=10**9)]
+    """Seconds to keep the result after the job ends."""
+    tenant: Name
+    """Whose job it is, for fair shares, limits and usage (default)."""
+
+
+@strict_fields
+class EmbedFields(EncoderFields, total=False):
+    """The keyword arguments of `Client.embed`."""
+
+    input: Required[Annotated[_Text | Annotated[_Texts, Tag("<list>")], _by_shape]]
+    """A text, or a list of texts."""
+    dimensions: Annotated[int, Field(ge=1)]
+    """Keep only the first numbers of each vector."""
+    normalize: bool
+    """Scale each vector to length 1. By default, as the checkpoint says."""
+
+
+@strict_fields
+class EmbedTaskFields(EmbedFields, total=False):
+    """The arguments of `lmworker.embed`."""
+
+    encoding_format: Literal["float", "base64"]
+    """float, or base64 for each vector as little-endian float32."""
+
+
+@strict_fields
+class RerankFields(EncoderFields, total=False):
+    """The arguments of `lmworker.rerank`."""
+
+    query: Required[str]
+    documents: Required[Annotated[_Texts, Field(max_length=10_000)]]
+    """The texts to rank."""
+    top_n: Annotated[int, Field(ge=1)]
+    """Return only this many of the best."""
+    max_tokens_per_doc: Annotated[int, Field(ge=1)]
+    """Cut each document to this many tokens, or to what fits."""
 
 
 @strict_fields

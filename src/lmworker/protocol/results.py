@@ -120,6 +120,29 @@ class CachePrefillResult(Reply):
     token_count: int
 
 
+class EmbedResult(Reply):
+    """A vector for each text, in their order."""
+
+    embeddings: list[list[float]]
+    prompt_tokens: int
+    model: str
+
+
+class Ranked(Reply):
+    """A document, by its place in the request."""
+
+    index: int
+    relevance_score: float
+
+
+class RerankResult(Reply):
+    """Documents, with the best first."""
+
+    results: list[Ranked]
+    prompt_tokens: int
+    model: str
+
+
 class SpecialToken(Reply):
     """A token or a marker with a role, such as `eos`. `id` is None if it has several `ids`."""
 
@@ -132,7 +155,7 @@ class Capabilities(Reply):
     """What a queue's worker serves."""
 
     model: str
-    model_kind: Literal["lm", "vlm"]
+    model_kind: Literal["lm", "vlm", "embedding", "reranker"]
     engine: str
     renderer: str
     device: str
@@ -147,3 +170,7 @@ class Capabilities(Reply):
     tool_call_format: str | None
     chat_restrictions: dict[str, bool]
     features: dict[str, bool]
+    dimensions: WhereItApplies[int] = None
+    """The length of an embedding model's vectors."""
+    prompts: WhereItApplies[dict[str, str]] = None
+    """What an encoder's `prompt_name` can choose."""

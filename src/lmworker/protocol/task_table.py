@@ -25,7 +25,10 @@ class Task(Generic[Result]):
     queue: Literal["jobs", "text"]
     """Tasks that need the engine wait with the jobs. The others have a queue of their own."""
     handler: str | None
-    """`module:function`. It is text, so that a client imports none of the worker."""
+    """`module:function`. It is text, so that a client imports none of the worker.
+
+    A job has none. It has a journal, and `tasks/jobs.py` runs it.
+    """
 
     @property
     def celery_name(self) -> str:
@@ -39,7 +42,23 @@ GENERATE = Task(
     request=requests.GenerateFields,
     result=results.GenerateResult,
     queue="jobs",
-    handler=None,  # it has a journal, and tasks/generate.py runs it
+    handler=None,
+)
+EMBED = Task(
+    name="embed",
+    summary="Give a vector for each text.",
+    request=requests.EmbedTaskFields,
+    result=results.EmbedResult,
+    queue="jobs",
+    handler=None,
+)
+RERANK = Task(
+    name="rerank",
+    summary="Order some documents by how well they answer a query.",
+    request=requests.RerankFields,
+    result=results.RerankResult,
+    queue="jobs",
+    handler=None,
 )
 RENDER = Task(
     name="render",
@@ -84,6 +103,8 @@ CACHE_PREFILL = Task(
 
 TASKS: list[Task[results.Reply]] = [row for row in [*globals().values()] if isinstance(row, Task)]
 """Every row above."""
+JOBS = {task.celery_name: task for task in TASKS if not task.handler}
+"""The tasks that have a journal, by their names in Celery."""
 CALLS = [task for task in TASKS if task.handler]
 """The tasks that have no journal. Each handler takes a `tasks.call.Call` and the valid request."""
 TEXT_TASKS = [task for task in TASKS if task.queue == "text"]

@@ -11,6 +11,7 @@ import transformers
 from lmworker.errors import ConfigError
 from lmworker.runtime.caches.identity import caches_for
 from lmworker.runtime.devices import choose_device, choose_dtype, configure_allocator
+from lmworker.runtime.encoders.recipe import find_encoder
 from lmworker.runtime.engines import cpu_path, registry
 from lmworker.runtime.engines.batched.engine import BatchedEngine
 from lmworker.runtime.engines.batched.layout import CannotBatch
@@ -46,6 +47,10 @@ def load(settings: Settings) -> Runtime:
     """Load the model, or raise a `ConfigError` that says what to change."""
     if settings.log_format == "json":
         _take_over_logs()
+    if encoder := find_encoder(settings):
+        from lmworker.runtime.encoders.loading import load_encoder
+
+        return load_encoder(*encoder, settings)
     settings = _with_its_gpus(settings)
     name = registry.choose(settings)
     if name == "torch":

@@ -32,6 +32,7 @@ from lmworker.runtime.chat.prompter import Prompter
 from lmworker.runtime.chat.traits import Traits
 from lmworker.runtime.constraints.cost import CompileLimits
 from lmworker.runtime.constraints.matcher import Matcher
+from lmworker.runtime.encoders.encoding import Encoding
 from lmworker.runtime.engines.base import EngineLoop
 from lmworker.runtime.generation import Generation
 from lmworker.runtime.model.info import ModelInfo
@@ -55,6 +56,9 @@ _NEED_TEXT = ("messages", "primer", "stop", "tools", "tool_choice", "template_kw
 
 class Runtime:
     """Serves validated requests. Any thread may call it."""
+
+    low_priority_slots: int | None = None
+    """How many jobs of priority 6 to 9 to hold at most, if its jobs cannot be paused."""
 
     def __init__(
         self,
@@ -171,6 +175,13 @@ class Runtime:
         assert self._caches
         self._caches.save(name, plan.cache_salt, plan.marked_ids(), prefix)
         return CachePrefillResult(name=name, token_count=len(plan.prompt_ids))
+
+    def encode(self, request: Mapping[str, Any]) -> Encoding:
+        """Start on an `embed` or a `rerank` job."""
+        task = "rerank" if "documents" in request else "embed"
+        if self.model.engine != "torch":
+            raise Unsupported(f"the engine {self.model.engine} cannot {task}")
+        raise Unsupported(f"{self.model.name} generates text, and cannot {task}")
 
     def render(self, request: RenderFields) -> RenderResult:
         """The prompt for a conversation."""

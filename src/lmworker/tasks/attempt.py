@@ -5,7 +5,8 @@
         |              v           |
         +---------> LEAVING -------+-------> HANDED_OVER
 
-A job that never generates goes from PREPARING to ENDING. Any write can bring FENCED or FORGOTTEN.
+A job that never generates goes from PREPARING to ENDING, and so does one that embeds or reranks.
+Any write can bring FENCED or FORGOTTEN.
 """
 
 import enum
@@ -17,13 +18,14 @@ from typing import Any, NamedTuple
 
 from lmworker.errors import EngineError
 from lmworker.journal.claims import Used, Write, WriteReply
-from lmworker.journal.ending import Ending, conclude
+from lmworker.journal.ending import Ending, conclude, conclude_encoded
 from lmworker.journal.jobs import journal_damaged
 from lmworker.journal.message import id_mark
 from lmworker.journal.outages import Outages
 from lmworker.journal.record import Cause, Record
 from lmworker.protocol import bounded_json
 from lmworker.protocol.answer import Answer
+from lmworker.protocol.encodings import Encoded
 from lmworker.protocol.events import ChunkEvent, Event, ResumeEvent, StartEvent
 from lmworker.protocol.plan import Plan
 from lmworker.protocol.requests import GenerateFields
@@ -122,6 +124,8 @@ class Attempt:
         self._recent_writes: deque[Write] = deque()
         """The last ones that Redis has confirmed, oldest first."""
 
+        self._encoded: Encoded | None = None
+        self._used_to_encode: Used | None = None
         self._is_damaged = False
         self._counts_cached_tokens = False
         self._first_token_at: int | None = None
@@ -162,6 +166,23 @@ class Attempt:
                 if self.record.paused_by is None:
                     self._metrics.takeovers.add()
             return True
+
+    def begin_encoding(self) -> None:
+        """Note the start of an `embed` or a `rerank` job, which has no event."""
+        with self._lock:
+            if self.record.started is None:
+                self._set_field("started", self._now())
+                self._metrics.queue_time.observe(self._now() - self.record.created)
+
+    def count_encoded(self, model: str, tokens: int) -> None:
+        """Note how many tokens the model has read for it, which count as it ends."""
+        self._used_to_encode = Used(model, tokens, 0, 0)
+        self._metrics.prompt_tokens.add(tokens)
+
+    def end_with(self, result: Encoded) -> None:
+        """Give it its result, unless it has been stopped first."""
+        self._encoded = result
+        self.stop("stop")
 
     def finish_preparing(self) -> None:
         """Call this last. An attempt that has not begun now ends or leaves, as it was asked to."""
@@ -230,6 +251,8 @@ class Attempt:
                 prompt = len(self.plan.prompt_ids)
                 generated = len(self.answer.token_ids)
                 write.used = Used(self.plan.model, prompt, self.record.cached_tokens, generated)
+            elif write.ending:
+                write.used = self._used_to_encode
             return write
 
     def renewal(self) -> Write:
@@ -373,7 +396,10 @@ class Attempt:
         at_the_end = {"now": self._now(), "seq": self.record.seq + len(self._events)}
         record = self.record.model_copy(update=at_the_end)
         try:
-            self.ending = conclude(record, self.plan, self.answer, cause)
+            if self._encoded and cause == "stop":
+                self.ending = conclude_encoded(record, self._encoded)
+            else:
+                self.ending = conclude(record, self.plan, self.answer, cause)
         except Exception as error:
             self.ending = conclude(record, self.plan, self.answer, _unwritable(error))
         if self.ending.status == "failed" and self.request_to_keep:

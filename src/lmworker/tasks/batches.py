@@ -24,7 +24,8 @@ from lmworker.errors import Error, InvalidRequest, NotFound, Unavailable
 from lmworker.journal import batches, worker_registry
 from lmworker.journal.batches import Batch, IdleRow, Output
 from lmworker.journal.jobs import Jobs, Origin
-from lmworker.journal.record import read_outcome
+from lmworker.journal.record import is_cancelled, read_any_outcome
+from lmworker.protocol.encodings import Encoded
 from lmworker.protocol.reports import FleetStatus
 from lmworker.protocol.results import GenerateResult
 from lmworker.protocol.tenants import another_tenant, is_passing
@@ -172,17 +173,17 @@ class _Step:
         job_id = batch.job_id(row.number, 0)
         translation = rows.translate(batch.request["endpoint"], row.body, job_id, self._settings)
         try:
-            results = list(map(read_outcome, row.outcomes))
+            results = list(map(read_any_outcome, row.outcomes))
         except Error as error:
             raise renamed(error, translation.field_names) from None
-        is_cancelled = any(result.finish_reason == "cancelled" for result in results)
-        if len(results) == len(translation.jobs) and not is_cancelled:
+        was_cancelled = any(map(is_cancelled, results))
+        if len(results) == len(translation.jobs) and not was_cancelled:
             reply = rows.answered(job_id, translation.whole(results))
             self._add_line(row, "completed", {"response": reply, "error": None})
             self._count_usage(results)
         elif unfinished:
             self._add_line(row, "failed", {"response": None, "error": unfinished})
-        elif is_cancelled:
+        elif was_cancelled:
             raise cancelled()
         else:
             return translation
@@ -220,18 +221,19 @@ class _Step:
             "retention": round(self._seconds_left) + _RETENTION_SECONDS,
         }
         jobs = Jobs(self._settings.model_copy(update={"queue": queue}))
-        yield from operations.generate(
-            jobs, fields | own, Origin(batch_id=batch.id, row=row.number)
-        )
+        origin = Origin(batch_id=batch.id, row=row.number)
+        task = rows.task_of(batch.request["endpoint"])
+        yield from operations.enqueue(jobs, fields | own, origin, task)
 
-    def _count_usage(self, results: list[GenerateResult]) -> None:
+    def _count_usage(self, results: list[GenerateResult | Encoded]) -> None:
         for result in results:
-            self._output.counts.update(
-                prompt_tokens=result.prompt_tokens,
-                cached_tokens=result.cached_tokens,
-                generation_tokens=result.generation_tokens,
-                reasoning_tokens=result.reasoning_tokens or 0,
-            )
+            self._output.counts.update(prompt_tokens=result.prompt_tokens)
+            if isinstance(result, GenerateResult):
+                self._output.counts.update(
+                    cached_tokens=result.cached_tokens,
+                    generation_tokens=result.generation_tokens,
+                    reasoning_tokens=result.reasoning_tokens or 0,
+                )
 
     def _fail(self, row: _Row, error: Error) -> None:
         self._add_line(row, "failed", rows.refused(self._batch.job_id(row.number, 0), error))

@@ -9,7 +9,7 @@ from lmworker.journal.jobs import Jobs
 from lmworker.protocol.requests import CachePrefillFields
 from lmworker.protocol.results import CachePrefillResult
 from lmworker.tasks.call import Call
-from lmworker.tasks.generate import Forgotten
+from lmworker.tasks.jobs import Forgotten
 from lmworker.tasks.trials import NotHere
 
 _POLL_SECONDS = 0.05

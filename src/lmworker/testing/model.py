@@ -13,6 +13,8 @@ from weakref import WeakKeyDictionary
 from lmworker.errors import Error
 from lmworker.protocol.plan import Plan
 from lmworker.protocol.requests import GenerateFields
+from lmworker.protocol.results import Capabilities
+from lmworker.runtime.encoders.encoding import Encoding
 from lmworker.runtime.engines.inbox import Inbox
 from lmworker.runtime.generation import Generation
 from lmworker.runtime.model.info import ModelInfo
@@ -22,6 +24,7 @@ from lmworker.runtime.renderers.table import TableRenderer
 from lmworker.runtime.replies.formats import THINKING
 from lmworker.runtime.runtime import Runtime
 from lmworker.settings import Settings
+from lmworker.testing import encoder
 
 END = 256
 _CONTEXT = 100_000
@@ -180,6 +183,16 @@ class ScriptedRuntime(Runtime):
         plan = super().plan(cast(GenerateFields, {"max_tokens": None, **request}), parent, [])
         self._choose_script(request)
         return plan
+
+    def encode(self, request: Mapping[str, Any]) -> Encoding:
+        """Unlike any real model, this one has all three tasks."""
+        return encoder.encode(self.model.name, request, self._engine.context_length)
+
+    def capabilities(self) -> Capabilities:
+        """What it serves."""
+        own = super().capabilities()
+        more = {"methods": [*own.methods, "embed", "rerank"], "dimensions": encoder.DIMENSIONS}
+        return own.model_copy(update=more)
 
     def generation(self, plan: Plan, pictures: Any = ()) -> Generation:
         """A grammar must compile, but the script is not held to it."""

@@ -1,4 +1,4 @@
-"""Celery's result backend, except that a generate job's state is the journal's to write."""
+"""Celery's result backend, except that a job's state is the journal's to write."""
 
 import functools
 import logging
@@ -13,7 +13,7 @@ from celery.exceptions import TaskRevokedError
 from lmworker.errors import EngineError, Error
 from lmworker.journal.record import Cause
 from lmworker.protocol import bounded_json
-from lmworker.protocol.task_table import GENERATE
+from lmworker.protocol.task_table import JOBS
 from lmworker.transport.pools import connect
 from lmworker.worker.delivery import current_delivery, is_job_id, webhook_url_in
 
@@ -55,7 +55,7 @@ class JournalBackend(RedisBackend):
         if delivery and delivery.is_job and delivery.task_id == task_id:
             return result
         # Celery fails the rest of a chain from here, and those tasks are never sent.
-        if getattr(request, "task", None) == GENERATE.celery_name and is_job_id(task_id):
+        if getattr(request, "task", None) in JOBS and is_job_id(task_id):
             service = self.app.service
             url = webhook_url_in(getattr(request, "kwargs", None), service.settings)
             return service.connection.run(service.jobs.rule_out(task_id, _cause(result), url))

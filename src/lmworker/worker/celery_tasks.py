@@ -14,14 +14,15 @@ from lmworker.errors import Cancelled, EngineError, Error, Expired, InvalidReque
 from lmworker.host.logs import without_content
 from lmworker.journal import calls, message
 from lmworker.journal.claims import ClaimRequest
+from lmworker.protocol.encodings import BULK_PRIORITY, as_json_values, is_bulk
 from lmworker.protocol.requests import DEFAULT_TENANT
-from lmworker.protocol.results import Reply
-from lmworker.protocol.task_table import GENERATE, TASKS, Task
+from lmworker.protocol.results import GenerateResult, Reply
+from lmworker.protocol.task_table import JOBS, TASKS, Task
 from lmworker.protocol.validation import digest
 from lmworker.settings import Settings
 from lmworker.tasks.arguments import Arguments, read_arguments
 from lmworker.tasks.call import Call, run_call
-from lmworker.tasks.generate import Forgotten
+from lmworker.tasks.jobs import Forgotten
 from lmworker.tasks.trials import NotHere
 from lmworker.worker.content import MOST_SHOWN, hide
 from lmworker.worker.delivery import Delivery, current_delivery, is_job_id, webhook_url_in
@@ -45,7 +46,7 @@ class Request(request.Request):
 
     def revoked(self) -> bool:
         """Celery would discard a revoked job unrun, and so without its last event."""
-        return self.type != GENERATE.celery_name and bool(super().revoked())
+        return self.type not in JOBS and bool(super().revoked())
 
     def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
         """Celery discards an expired task before it runs, and logs that only among its chatter."""
@@ -63,7 +64,7 @@ class Request(request.Request):
 def register_tasks(app: Any, service: Service) -> None:
     """Add lmworker's tasks to an app."""
     for row in TASKS:
-        work = _generate if row is GENERATE else functools.partial(_call, row)
+        work = functools.partial(_call if row.handler else _job, row)
         members = {
             "name": row.celery_name,
             "run": lambda task, work=work: work(task, service, current_delivery.get()),
@@ -74,20 +75,22 @@ def register_tasks(app: Any, service: Service) -> None:
         app.register_task(type(row.name, (celery.Task,), members)())
 
 
-def _generate(task: Any, service: Service, delivery: Delivery) -> Any:
-    """Run a generate job to its end, and turn its outcome into what Celery expects."""
+def _job(row: Task[Reply], task: Any, service: Service, delivery: Delivery) -> Any:
+    """Run a job to its end, and turn its outcome into what Celery expects."""
     if not delivery.is_job:
         refusal = InvalidRequest(
             "should be 1 to 128 letters, digits, '-', '_' or '.'", field="task_id"
         )
         _log_failure(service, f"Job {_shown(delivery.task_id)}", refusal)
         raise refusal
-    arguments = _arguments(service, delivery)
+    arguments = _arguments(row, service, delivery)
     if service.settings.log_content:
         log.info("Job %s asks: %s", delivery.task_id, task.request.kwargsrepr)
     claim = _claim(delivery, arguments, service.settings)
     try:
-        outcome = service.generate.run(claim, arguments, delivery.time_limit, delivery.is_urgent)
+        outcome = service.generate.run(
+            claim, arguments, delivery.time_limit, delivery.is_urgent, row
+        )
     except Error as error:
         _log_failure(service, f"Job {delivery.task_id}", error)
         if isinstance(error, Expired):
@@ -98,6 +101,12 @@ def _generate(task: Any, service: Service, delivery: Delivery) -> Any:
     except NotHere as elsewhere:
         delivery.retry_in = elsewhere.retry_in
         raise Ignore from None
+    if not isinstance(outcome, GenerateResult):
+        facts = {"prompt_tokens": outcome.prompt_tokens}
+        said = (delivery.task_id, row.name, outcome.prompt_tokens)
+        log.info("Job %s: %s of %d tokens", *said, extra={"facts": facts})
+        # No task follows a ticket, so nothing would read its vectors from Celery.
+        return facts if delivery.headers.get(message.TICKET) else as_json_values(outcome)
     log.info(
         "Job %s: %s after %d + %d tokens, in %.1f s",
         delivery.task_id,
@@ -115,14 +124,14 @@ def _generate(task: Any, service: Service, delivery: Delivery) -> Any:
     return outcome.model_dump()
 
 
-def _arguments(service: Service, delivery: Delivery) -> Arguments | Error | None:
+def _arguments(row: Task[Reply], service: Service, delivery: Delivery) -> Arguments | Error | None:
     """A stock client's request, or why it is refused. None for a ticket: the record has it."""
     if delivery.refusal:
         return delivery.refusal
     if delivery.headers.get(message.TICKET):
         return None
     try:
-        return read_arguments(delivery.args, delivery.kwargs, service.settings)
+        return read_arguments(delivery.args, delivery.kwargs, service.settings, row)
     except Error as error:
         return error
 
@@ -144,6 +153,7 @@ def _claim(
         ignore_result=bool(delivery.headers.get("ignore_result")),
         tenant=None if is_ticket or delivery.refusal else _tenant(delivery),
         webhook_url=webhook_url_in(delivery.kwargs, settings),
+        highest_priority=BULK_PRIORITY if request and is_bulk(request) else None,
     )
 
 

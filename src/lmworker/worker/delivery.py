@@ -13,7 +13,7 @@ from lmworker.journal.layout import Layout
 from lmworker.journal.message import LAYOUT
 from lmworker.protocol import webhooks
 from lmworker.protocol.requests import JOB_ID
-from lmworker.protocol.task_table import GENERATE, TASKS
+from lmworker.protocol.task_table import GENERATE, JOBS, TASKS
 from lmworker.settings import Settings
 from lmworker.worker.envelope import Envelope
 
@@ -69,7 +69,7 @@ class Delivery:
             self.task, self.task_id = str(self.headers["task"]), str(self.headers["id"])
         except (ValueError, LookupError, TypeError, RecursionError):
             raise InvalidRequest("it is not a task in Celery's message protocol 2") from None
-        self.is_job = self.task == GENERATE.celery_name and is_job_id(self.headers["id"])
+        self.is_job = self.task in JOBS and is_job_id(self.headers["id"])
         self.args: list[Any] = []
         self.kwargs: dict[str, Any] = {}
         self._embed: dict[str, Any] = {}

@@ -14,7 +14,7 @@ from celery import states
 from lmworker.errors import Error, Expired, NotFound, Unavailable, Unsupported
 from lmworker.host.logs import without_content
 from lmworker.journal.jobs import Jobs
-from lmworker.journal.record import read_outcome
+from lmworker.journal.record import is_cancelled, read_any_outcome
 from lmworker.protocol.task_table import NEED_THE_ENGINE
 from lmworker.transport.connection import Connection
 from lmworker.transport.steps import Op
@@ -78,13 +78,12 @@ class MissedEndings:
         except NotFound as error:
             return self._failure(error)
         try:
-            result = read_outcome(outcome)
+            result = read_any_outcome(outcome)
         except Expired:
             return {"type": "task-revoked"}
         except Error as error:
             return self._failure(error)
-        is_cancelled = result.finish_reason == "cancelled"
-        return {"type": "task-revoked" if is_cancelled else "task-succeeded"}
+        return {"type": "task-revoked" if is_cancelled(result) else "task-succeeded"}
 
     def _failure(self, error: Error) -> Event:
         said = str(error) if self._log_content else without_content(error)

@@ -14,6 +14,7 @@ from lmworker.journal.jobs import Jobs
 from lmworker.journal.outages import Outages
 from lmworker.journal.queue import Delay, Pausable, Queue, Taken, Terms
 from lmworker.journal.strays import Strays
+from lmworker.protocol.encodings import BULK_PRIORITY
 from lmworker.protocol.task_table import NEED_THE_ENGINE, TEXT_TASKS
 from lmworker.settings import Settings
 from lmworker.tasks.trials import NotHere, Trials
@@ -26,12 +27,14 @@ from lmworker.worker.pausing import Pausing
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
-"""The default tenant's messages of priority 3 to 9 wake nobody. They are looked for this often."""
+"""A stock client's messages of priority 3 to 9 wake nobody. They are looked for this often."""
 _SWEEP_SECONDS = 0.5
 _SWEEP_AGAIN_SECONDS = 60
 _ROOM_SECONDS = 0.05
 _FULL_SECONDS = 0.1
 """How often a worker with no free slot asks whether one of its jobs should make way."""
+_CHOOSY_SECONDS = 0.01
+_LOWEST = 9
 _YIELD_SECONDS = 0.004
 """How long a nearly full worker hangs back, so that an emptier one gets the next job."""
 _TRIES_TO_FAIL = 3
@@ -53,6 +56,7 @@ class WorkerContext:
     is_engine_full: Callable[[], bool]
     has_failed: Callable[[], bool]
     """Whether the worker is stopping for a fault, which counts against what it gives back."""
+    low_priority_slots: int | None = None
 
 
 class QueueConsumer:
@@ -145,7 +149,8 @@ class QueueConsumer:
             tag = self._worker.new_tag()
             self._held[tag] = None  # so that the heartbeat renews it from the first
         pausable = [] if free_slots else self._worker.pausing.candidates(held)
-        found = self._take(tag, free_slots, pausable)
+        is_choosy = self._has_enough_of_low_priority(held)
+        found = self._take(tag, free_slots, pausable, BULK_PRIORITY - 1 if is_choosy else _LOWEST)
 
         if isinstance(found, Taken):
             self._start(found, handle)
@@ -154,6 +159,10 @@ class QueueConsumer:
         elif not free_slots:
             with self._changed:
                 self._changed.wait_for(self._free_slots, _FULL_SECONDS)
+            return
+        elif is_choosy:  # one of its own jobs' ending is as good a reason as a new message
+            with self._changed:
+                self._changed.wait(_CHOOSY_SECONDS)
             return
         elif found:
             time.sleep(_POLL_SECONDS if found == "full" else _ROOM_SECONDS)
@@ -167,10 +176,20 @@ class QueueConsumer:
             return 0
         return max(0, self.limit - len(self._held) + self._large_calls.count)
 
-    def _take(self, tag: str, free_slots: int, pausable: list[Pausable]) -> Taken | Delay | None:
+    def _has_enough_of_low_priority(self, held: list[Taken]) -> bool:
+        most = self._worker.low_priority_slots
+        if most is None:
+            return False
+        count = sum(taken.slot.priority_class >= BULK_PRIORITY for taken in held)
+        return count >= max(1, min(most, self.limit // 2))
+
+    def _take(
+        self, tag: str, free_slots: int, pausable: list[Pausable], lowest_class: int
+    ) -> Taken | Delay | None:
         found = None
         try:
-            found = self._connection.run(self.queue.take(tag, self._terms, free_slots, pausable))
+            taking = self.queue.take(tag, self._terms, free_slots, pausable, lowest_class)
+            found = self._connection.run(taking)
         finally:
             if not isinstance(found, Taken):
                 self._forget_tag(tag)

@@ -15,7 +15,7 @@ from lmworker.journal import worker_registry
 from lmworker.protocol.reports import State, WorkerReport
 from lmworker.runtime.runtime import Runtime
 from lmworker.settings import Settings
-from lmworker.tasks.generate import GenerateTask
+from lmworker.tasks.jobs import JobRunner
 from lmworker.transport.connection import Connection
 from lmworker.worker.queue_consumer import QueueConsumer
 
@@ -37,7 +37,7 @@ class _Serving(NamedTuple):
     """The parts that exist once the model has loaded."""
 
     runtime: Runtime
-    generate: GenerateTask
+    generate: JobRunner
     consumer: QueueConsumer
     gpu_ids: tuple[str, ...]
 
@@ -62,7 +62,7 @@ class Reporter:
         self._closed = threading.Event()
         self._file_lock = threading.Lock()
 
-    def attach(self, runtime: Runtime, generate: GenerateTask, consumer: QueueConsumer) -> None:
+    def attach(self, runtime: Runtime, generate: JobRunner, consumer: QueueConsumer) -> None:
         """From now on, report on the model and its jobs too."""
         self._serving = _Serving(runtime, generate, consumer, _gpu_ids(runtime.model.device))
 

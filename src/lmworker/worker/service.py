@@ -20,7 +20,7 @@ from lmworker.runtime.engines.remote.base import EngineLost
 from lmworker.runtime.runtime import Runtime
 from lmworker.settings import Settings
 from lmworker.tasks.batches import drive_batches
-from lmworker.tasks.generate import GenerateTask
+from lmworker.tasks.jobs import JobRunner
 from lmworker.tasks.trials import Trials
 from lmworker.tasks.writer import Writer
 from lmworker.transport.connection import Connection
@@ -46,7 +46,7 @@ class Service:
     reporter: Reporter
     runtime: Runtime
     writer: Writer
-    generate: GenerateTask
+    generate: JobRunner
 
     def __init__(self, settings: Settings, load: Load) -> None:
         self.settings = settings
@@ -168,7 +168,7 @@ class Service:
         runtime = self.runtime
         claims = Claims(settings, name, runtime.model.fingerprint)
         self.writer = Writer(self._impatient_connection(), claims, settings.chunk_interval)
-        self.generate = GenerateTask(
+        self.generate = JobRunner(
             runtime, self.connection, claims, self.writer, self._outages, settings
         )
         trials = Trials(self.connection, settings, runtime.model.fingerprint, self.writer)
@@ -181,6 +181,7 @@ class Service:
             new_tag=self._new_tag,
             is_engine_full=lambda: runtime.engine.saturated,
             has_failed=lambda: self.exit_code != os.EX_OK,
+            low_priority_slots=runtime.low_priority_slots,
         )
         queue = self.jobs.queue
         self.consumers = [

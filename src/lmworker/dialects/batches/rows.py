@@ -10,8 +10,11 @@ from lmworker.dialects.errors import describe
 from lmworker.dialects.fields import Json
 from lmworker.dialects.responses.replies import ResponseReplies
 from lmworker.dialects.responses.request import RESPONSES, read_response_request
+from lmworker.dialects.retrieval import translations as retrieval
 from lmworker.dialects.translation import Translation
 from lmworker.errors import Error, InvalidRequest, Unsupported
+from lmworker.protocol.results import Reply
+from lmworker.protocol.task_table import EMBED, GENERATE, RERANK, Task
 from lmworker.settings import ClientSettings
 
 ENDPOINTS: tuple[str, ...] = get_args(Endpoint)
@@ -26,11 +29,20 @@ def check_wrapping(line: Mapping[str, Any], urls: tuple[str, ...]) -> None:
         raise InvalidRequest('should have custom_id, the method "POST", url, and an object as body')
 
 
+def task_of(url: str) -> Task[Reply]:
+    """The task of an endpoint's jobs."""
+    return {retrieval.EMBEDDINGS: EMBED, retrieval.RERANK: RERANK}.get(url, GENERATE)
+
+
 def translate(url: str, body: Json, job_id: str, limits: ClientSettings) -> Translation:
     """A row's request. `job_id` is that of its first job."""
     for name in ("stream", "background"):
         if body.get(name):
             raise InvalidRequest("has no use in a batch", field=name)
+    if url == retrieval.EMBEDDINGS:
+        return retrieval.Embeddings(body)
+    if url == retrieval.RERANK:
+        return retrieval.Rerank(body, job_id)
     if url != RESPONSES:
         return Replies(read_completion_request(url, body, limits), job_id)
 
@@ -41,6 +53,8 @@ def translate(url: str, body: Json, job_id: str, limits: ClientSettings) -> Tran
     if any(item["type"] == "item_reference" for item in request.items):
         raise Unsupported("item_reference is not offered in a batch", field="input", hint=hint)
     job = request.job(request.items)
+    if "retention" not in body:
+        del job["retention"]  # the batch erases the job
     return ResponseReplies(request.head(f"resp_{job_id}", job), [job])
 
 

@@ -8,7 +8,9 @@ from typing_extensions import TypedDict
 from lmworker.dialects.fields import shape
 from lmworker.dialects.responses.shapes import OutputTokensDetails
 
-Endpoint = Literal["/v1/chat/completions", "/v1/completions", "/v1/responses"]
+Endpoint = Literal[
+    "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/rerank"
+]
 LONGEST_EXPIRY = 30 * 86400
 
 # Requests -------------------------------------------------------------------------------------

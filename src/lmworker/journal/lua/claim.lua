@@ -1,7 +1,8 @@
 -- Make a worker the one writer of a job, or say why it may not be.
 --
 -- Arguments:
---   job_id, owner, message_id, digest, marks, expires, ignore_result, has_no_body, tenant, webhook_url
+--   job_id, owner, message_id, digest, marks, expires, ignore_result, has_no_body, tenant,
+--   webhook_url, highest_priority
 --                  see `ClaimRequest` in claims.py
 --   queue          the worker's queue
 --   worker         its name
@@ -54,11 +55,18 @@ local function settle_the_tenant(job)
   return redis.call('HDEL', record, 'refusal') == 1
 end
 
--- Move a message that has come through another tenant's lane to its own. Returns whether it has.
+-- A stock client's bulk job gets its priority only once a worker has read it.
+local function is_demoted(job)
+  if not (slot and args.highest_priority and slot.class < args.highest_priority) then return false end
+  assign(job, job.tenant, allowed_priority(job.tenant, args.highest_priority))
+  return true
+end
+
+-- Move a message that has come through another lane to its own. Returns whether it has.
 local function move_to_its_lane(job, was_wrongly_refused)
   if job.status ~= 'queued' or args.has_no_body then return false end
   local source = was_wrongly_refused and not slot and args.queue .. '.text' or args.queue
-  local message = (was_wrongly_refused or (slot and slot.tenant ~= job.tenant))
+  local message = (was_wrongly_refused or is_demoted(job) or (slot and slot.tenant ~= job.tenant))
     and redis.call('HGET', queue_key(source, 'taken'), args.owner)
   if not message then
     local is_a_repeat = not slot and not is_ticket and redis.call('HEXISTS', record, 'list') == 1

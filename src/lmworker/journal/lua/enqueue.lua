@@ -11,6 +11,7 @@
 --   unread           if given, how long it may go without a reader
 --   retention
 --   keeps_request    whether to keep the request if the job fails
+--   is_quiet         whether to write no state for Celery
 --   max_depth        refuse the job if its tenant has this many waiting
 --   webhook_url      if given, where its end is announced
 --   response, input_items  if given, what the Responses API keeps with the job
@@ -59,6 +60,7 @@ redis.call('DEL', mark_key(args.mark), state_key(id))
 redis.call('HSET', record, 'digest', args.digest, 'request', args.request, 'queue', args.queue,
   'ticket', args.ticket, 'expires', whole(now + args.expires))
 if args.keeps_request then redis.call('HSET', record, 'keeps_request', 1) end
+if args.is_quiet then redis.call('HSET', record, 'quiet', 1) end
 for _, name in ipairs({'webhook_url', 'response', 'input_items'}) do
   if args[name] then redis.call('HSET', record, name, args[name]) end
 end

@@ -71,8 +71,8 @@ local function push_back(lane, message, job)
   else
     note_arrival(lane, true)
     recount(lane)
-    ring_bell(lane.queue)
   end
+  ring_bell(lane.queue)
 end
 
 local function push_front(lane, message)

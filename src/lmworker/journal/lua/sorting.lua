@@ -7,6 +7,7 @@
 -- Uses: lanes, index
 local MOST_SORTED_AT_ONCE = 100
 local MOST_BYTES_AT_ONCE = 2 ^ 18
+local JOB_TASKS = {generate = true, embed = true, rerank = true}
 local MOVED = 'lmworker-moved'
 
 -- A refusal if one more job would pass the tenant's `max_waiting`, or else nil.
@@ -44,7 +45,7 @@ local function move(queue, class, message, retention)
   local job = load(id)
   local tenant = job and job.tenant or tenant_in(message, envelope)
   local priority = allowed_priority(tenant, class)
-  local is_new_job = not job and string.find(envelope, '"task": ?"lmworker%.generate"')
+  local is_new_job = not job and JOB_TASKS[string.match(envelope, '"task": ?"lmworker%.(%l+)"') or '']
     and not string.find(envelope, '"lmworker_ticket"', 1, true)
   if tenant == DEFAULT_TENANT then
     if job then return false end

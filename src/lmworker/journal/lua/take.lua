@@ -8,6 +8,7 @@
 --   max_solo_losses
 --   retention        for the records of stock clients' jobs
 --   free_slots       with none, a message is taken only if one of `pausable` should give way to it
+--   lowest_class     no job of a lower class is taken
 --   pausable         see `job_to_pause`
 --
 -- Returns nil if no message waits, or why none was taken: see `Delay` in queue.py. Otherwise it
@@ -181,7 +182,7 @@ local function next_job()
   local lanes = {}
   for _, class in ipairs(CLASSES) do lanes[#lanes + 1] = next_lane(class) end
   for _, lane in ipairs(lanes) do
-    if may_leave(lane.key) then return take_from(lane) end
+    if lane.class <= args.lowest_class and may_leave(lane.key) then return take_from(lane) end
   end
   if not delay and redis.call('LLEN', queue) > 0 then delay = 'held_back' end
   if redis.call('EXISTS', taken) == 0 then

@@ -84,12 +84,21 @@ class Checkpoint:
 
     def model(self, dtype: torch.dtype, device: torch.device, with_vision: bool = False) -> Any:
         """Load the weights straight to a device, so that main memory need not hold them."""
+        with self.explaining():
+            return self._weights(self._kind(with_vision), dtype, device)
+
+    def encoder(self, kind: Any, dtype: torch.dtype, device: torch.device) -> Any:
+        """The same with one of transformers' Auto classes. An embedding has no use for a pooler."""
+        return self._weights(kind, dtype, device, may_lack=("pooler.",))
+
+    def _weights(
+        self, kind: Any, dtype: torch.dtype, device: torch.device, may_lack: tuple[str, ...] = ()
+    ) -> Any:
         options = {"dtype": dtype, "device_map": device, **self._options}
         with self.explaining():
-            kind = self._kind(with_vision)
             model, report = kind.from_pretrained(self._source, output_loading_info=True, **options)
             # transformers fills missing weights at random, and such a model answers in nonsense.
-            if missing := sorted(report["missing_keys"]):
+            if missing := sorted(k for k in report["missing_keys"] if not k.startswith(may_lack)):
                 raise self._fault(f"lacks {len(missing)} weights, such as {missing[0]}")
             if scale := _unread_scale(model, report["unexpected_keys"]):
                 raise self._fault(f"has quantized weights, as {scale} shows, and no config for it")

@@ -11,6 +11,7 @@ from lmworker.errors import Error
 from lmworker.host.diagnosis import Diagnosis, size
 from lmworker.host.gpus import Gpu, GpuFault
 from lmworker.runtime import devices
+from lmworker.runtime.encoders.recipe import find_encoder, read_recipe
 from lmworker.runtime.engines import registry
 from lmworker.runtime.engines.remote import loading as remote
 from lmworker.runtime.engines.remote.llamacpp import LlamaCpp
@@ -23,11 +24,18 @@ from lmworker.runtime.preflight.gpu_count import SPARE_BYTES
 from lmworker.settings import Settings
 
 _LONGEST_WAIT = 5
+_TASKS = {"embedding": "embed", "reranker": "rerank"}
 
 
 def diagnoses(settings: Settings, groups: list[list[Gpu]], sharers: int) -> Iterator[Diagnosis]:
     """`groups` has each worker's GPUs. Without any, `sharers` workers share main memory."""
     try:
+        if encoder := find_encoder(settings):
+            read_recipe(*encoder)
+            yield Diagnosis("Engine", "ok", "torch")
+            yield _device(settings, groups, "torch")
+            yield Diagnosis("Model", "ok", f"{settings.model} is for the task {_TASKS[encoder[1]]}")
+            return
         engine = registry.choose(settings)
         kind = registry.find(engine) if engine != "torch" else None
     except Error as error:

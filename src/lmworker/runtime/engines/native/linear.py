@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lmworker.runtime.engines.native import thread_pool
-from lmworker.runtime.engines.native.activations import activate, soft_cap
+from lmworker.runtime.engines.native.activations import activate, gelu, soft_cap
 from lmworker.runtime.engines.native.build import operation
 from lmworker.runtime.engines.native.operands import aligned
 from lmworker.runtime.engines.native.quantized import layout, product, quantizer
@@ -36,6 +36,8 @@ from lmworker.runtime.engines.native.tiles import (
 )
 
 NOT_GATED = -1
+PLAIN_GELU = -2
+"""Not gated either, but each output goes through GELU."""
 EXPERT, FIRST_ROW, END_ROW = range(3)
 """The columns of `Product.groups`."""
 
@@ -146,7 +148,7 @@ class Product(NamedTuple):
     tiles: Array  # [threads, rows, 32]: each thread's sums, until it has claimed them
     rows_per_token: int  # or 0, if there is a row for each of the step's outputs
     groups: Array  # [experts, 3]: the rows of each expert that has any. Empty for one matrix.
-    activation: int  # or NOT_GATED
+    activation: int  # or NOT_GATED, or PLAIN_GELU
     softcap: float  # or 0
 
 
@@ -225,7 +227,10 @@ def _finish(op: Product, out: Array, tile: Array, expert: int, panel: int) -> No
     for row in range(len(out)):
         left = load(tile[row], 0) + load(bias, at)
         right = load(tile[row], LANES) + load(bias, at + LANES)
-        if op.activation != NOT_GATED:
+        if op.activation == PLAIN_GELU:
+            left = gelu(left)
+            right = gelu(right)
+        elif op.activation != NOT_GATED:
             store(out[row], panel * LANES, activate(left, op.activation) * right)
             continue
         if op.softcap:

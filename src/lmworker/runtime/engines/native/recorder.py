@@ -240,9 +240,10 @@ class Recorder:
         length, width = x.shape
         assert isinstance(length, Length)
         assert width == matrix.inputs
-        if activation == NOT_GATED:
+        if activation in (NOT_GATED, linear.PLAIN_GELU):
             padded = matrix.outputs + -matrix.outputs % COLUMNS
-            out = Buffer((length, padded), np.float32, matrix.outputs)
+            dtype = np.float32 if activation == NOT_GATED else self._narrow
+            out = Buffer((length, padded), dtype, matrix.outputs)
         else:
             out = Buffer((length, matrix.outputs // 2), self._narrow, matrix.outputs // 2)
         rows_per_token = 0 if length == OUTPUTS else length.times

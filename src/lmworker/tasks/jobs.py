@@ -1,4 +1,4 @@
-"""The generate task: claim the job, plan it or catch up with it, and sleep until it ends."""
+"""Runs a job: claim it, plan it or catch up with it, and sleep until it ends."""
 
 import json
 import logging
@@ -8,14 +8,17 @@ from contextlib import contextmanager
 from lmworker.errors import EngineError, Error, Unavailable, Unsupported, WorkerLost
 from lmworker.journal.claims import ClaimRequest, Claims
 from lmworker.journal.outages import Outages
-from lmworker.journal.record import Record, model_changed, read_outcome
+from lmworker.journal.record import Record, model_changed, read_any_outcome
 from lmworker.protocol import webhooks
+from lmworker.protocol.encodings import Encoded
 from lmworker.protocol.plan import Plan
-from lmworker.protocol.results import GenerateResult
+from lmworker.protocol.results import GenerateResult, Reply
+from lmworker.protocol.task_table import GENERATE, Task
 from lmworker.runtime.runtime import Runtime
 from lmworker.settings import Settings
 from lmworker.tasks.arguments import Arguments, read_recorded
 from lmworker.tasks.attempt import Attempt, StartFacts, State
+from lmworker.tasks.encode import encode
 from lmworker.tasks.metrics import WorkerMetrics
 from lmworker.tasks.trials import NotHere, current_trial
 from lmworker.tasks.writer import Writer
@@ -32,8 +35,8 @@ class Forgotten(Exception):
     """The job was erased while it ran."""
 
 
-class GenerateTask:
-    """Runs generate jobs, each on its caller's thread."""
+class JobRunner:
+    """Runs jobs, each on its caller's thread."""
 
     def __init__(
         self,
@@ -59,7 +62,8 @@ class GenerateTask:
         arguments: Arguments | Error | None,
         time_limit: float | None = None,
         is_urgent: bool = False,
-    ) -> GenerateResult:
+        task: Task[Reply] = GENERATE,
+    ) -> GenerateResult | Encoded:
         """Return the job's result, or raise. With no `arguments`, the record has the request."""
         lease = milliseconds(self._settings.lease)
         lapsed_by = self._outages.rewind(lease) + lease
@@ -71,7 +75,7 @@ class GenerateTask:
             raise NotHere(None)
         if verdict == "ended":
             self._redis(self._claims.restate(claim.job_id, record.outcome or ""))
-            return read_outcome(record.outcome or "")
+            return read_any_outcome(record.outcome or "")
         if verdict == "later":
             raise NotHere(_RETRY_SECONDS)
         if verdict == "mismatch":
@@ -80,9 +84,11 @@ class GenerateTask:
         attempt = Attempt(record, claim.owner, claim.marks, self.metrics, self._outages)
         with self.writer.serving(attempt):
             with _ending_on_failure(attempt):
-                self._read_journal(attempt, arguments)
-                if not attempt.is_stopping:
+                self._read_journal(attempt, arguments, may_be_retried=task is GENERATE)
+                if not attempt.is_stopping and task is GENERATE:
                     self._start(attempt, arguments, time_limit, is_urgent)
+                elif not attempt.is_stopping:
+                    encode(attempt, self._runtime, self._request(arguments, record, task).request)
             attempt.finish_preparing()
             self.writer.wake()
             _sleep_until_settled(attempt)
@@ -112,13 +118,15 @@ class GenerateTask:
         self._redis(self._jobs.settle(record, cause))
         return NotHere(0)  # its next delivery reports the end to its chain
 
-    def _read_journal(self, attempt: Attempt, arguments: Arguments | Error | None) -> None:
+    def _read_journal(
+        self, attempt: Attempt, arguments: Arguments | Error | None, may_be_retried: bool
+    ) -> None:
         """Read the answer so far, and stop the attempt if the job must not run."""
         record = attempt.record
         if isinstance(arguments, Arguments):
             record.request = json.dumps({"metadata": arguments.request.get("metadata")})
             # What a chained `render` has said about the reply is no part of a request.
-            if record.keeps_request and arguments.parent is None:
+            if may_be_retried and record.keeps_request and arguments.parent is None:
                 attempt.request_to_keep = arguments.request
         attempt.answer = self._connection.run(self._jobs.answer(record))
         cause = "cancelled" if attempt.is_unread() else record.cause_not_to_run()
@@ -163,15 +171,17 @@ class GenerateTask:
             return plan
         return plan.model_copy(update={"max_tokens": max(room, published_tokens)})
 
-    def _request(self, arguments: Arguments | Error | None, record: Record) -> Arguments:
+    def _request(
+        self, arguments: Arguments | Error | None, record: Record, task: Task[Reply] = GENERATE
+    ) -> Arguments:
         if isinstance(arguments, Error):
             raise arguments
-        return arguments or read_recorded(record.request or "{}", self._settings)
+        return arguments or read_recorded(record.request or "{}", self._settings, task)
 
-    def _close(self, attempt: Attempt) -> GenerateResult:
+    def _close(self, attempt: Attempt) -> GenerateResult | Encoded:
         job_id = attempt.record.id
         if attempt.state is State.ENDED and attempt.ending:
-            return read_outcome(attempt.ending.outcome)
+            return read_any_outcome(attempt.ending.outcome)
         if attempt.state is State.HANDED_OVER and attempt.is_paused:
             self.metrics.pauses.add()
             self._redis(self._claims.pause(job_id, attempt.owner))

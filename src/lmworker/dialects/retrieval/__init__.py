@@ -1,0 +1,1 @@
+"""OpenAI's embeddings, and Cohere's rerank."""

@@ -1,0 +1,1 @@
+"""Embedding models and cross-encoders: one forward pass for each text, and no KV cache."""
