@@ -7,12 +7,12 @@ GPU_SECONDS ?= 540
 GPU_REPORTS ?= build/gpu-reports
 GPU_MODELS ?= build/gpu-models
 GPU_REHEARSED ?= gpu
-GPU_TARGETS := gpu-kernels gpu-job gpu-bench
+GPU_TARGETS := gpu-kernels gpu-job gpu-bench gpu-embed
 override GPU_IMAGE := $(HOME)/.cache/lmworker-tools/gpu-image
 BIN := .venv/bin
 OLDEST := build/oldest
 SLOW_TESTS := $(patsubst %,tests/models/test_%.py,native_kernels quantized_kernels quantization \
-	image_families kinds_of_memory)
+	image_families kinds_of_memory encoders)
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e
 
 # The prompt reaches the command through the environment, so that no shell reads it.
@@ -21,7 +21,7 @@ export PROMPT
 
 .PHONY: run test test-kernels test-faults test-oldest test-clients test-vllm lint chaos soak big-batch
 .PHONY: big-batch-api big-requests big-texts idle-streams models
-.PHONY: bench bench-fleet bench-gateway bench-host bench-limits bench-phases bench-quality bench-tenants
+.PHONY: bench bench-embed bench-fleet bench-gateway bench-host bench-limits bench-phases bench-quality bench-tenants
 .PHONY: gpu-check gpu $(GPU_TARGETS) gpu-wheels gpu-rehearsal gpu-image
 
 run: .venv/.worker
@@ -63,7 +63,7 @@ soak: .venv/.dev
 	$(BIN)/python -m tests.long.soak $(ARGS)
 
 big-batch: .venv/.dev
-	$(BIN)/python -m tests.long.batch
+	$(BIN)/python -m tests.long.batch $(ARGS)
 
 big-batch-api: .venv/.dev
 	$(BIN)/python -m tests.long.batches_api $(ARGS)
@@ -86,6 +86,9 @@ test-clients: .venv/.dev
 
 bench-fleet: .venv/.dev
 	$(BIN)/python -m benchmarks.fleet $(ARGS)
+
+bench-embed: .venv/.dev
+	$(BIN)/python -m benchmarks.embedding $(ARGS)
 
 bench-gateway: .venv/.dev
 	$(BIN)/python -m benchmarks.gateway $(ARGS)

@@ -94,6 +94,18 @@ def bench(run, options):
     run.check("the peers choose lmworker's first tokens", figures.answers_agree(found))
 
 
+def embed(run, options):
+    """Embeddings through the whole path, beside sentence-transformers if that is installed."""
+    if not _prepare(run, options):
+        return
+    load = ["--device", "cuda", "--texts", 8192, "--rounds", options.rounds]
+    if options.rehearse:
+        load = ["--device", "cpu", "--no-native-kernels", "--texts", 4, "--rounds", 1]
+    path = run.folder / "embedding.md"
+    if run.step("benchmark", "benchmarks.embedding", "--model", "random", "--report", path, *load):
+        run.results = path.read_text()
+
+
 def _prepare(run, options):
     if not run.step("unpack", "benchmarks.gpu.carry", "unpack"):
         return False
@@ -114,4 +126,4 @@ def _write_model(run, options, shape):
     return run.step(f"weights of {shape}", "benchmarks.gpu.checkpoint", shape, folder, share=0.5)
 
 
-TARGETS = {"kernels": kernels, "job": job, "bench": bench}
+TARGETS = {"kernels": kernels, "job": job, "bench": bench, "embed": embed}

@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from lmworker.batch.rows import Row
 from lmworker.errors import ConfigError, Conflict, InvalidRequest
 from lmworker.protocol.lines import read_lines
 
@@ -27,7 +28,7 @@ class Ledger(ExitStack):
         self.path = path.resolve()
         # With no name, SQLite keeps a few megabytes in memory and the rest in a temporary file.
         self._index = self.enter_context(closing(sqlite3.connect("")))
-        self._index.execute("CREATE TABLE done (id TEXT PRIMARY KEY, request TEXT)")
+        self._index.execute("CREATE TABLE done (id TEXT PRIMARY KEY, request TEXT, is_cut INTEGER)")
         self._index.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, line INTEGER)")
         try:
             with self._explaining():
@@ -35,6 +36,15 @@ class Ledger(ExitStack):
         except BaseException:
             self.close()
             raise
+
+    def id_for(self, row: Row, request: str) -> str | None:
+        """The id under which a row's result is kept."""
+        return row.custom_id
+
+    def is_cut_off(self, custom_id: str) -> bool:
+        """Whether the result that an earlier run got for a row has only the start of its JSON."""
+        query = "SELECT 1 FROM done WHERE id = ? AND is_cut"
+        return bool(self._index.execute(query, [custom_id]).fetchone())
 
     def has(self, custom_id: str, request: str, line: int) -> bool:
         """Whether a row has its result. Raises if another row or request has its id."""
@@ -93,7 +103,8 @@ class Ledger(ExitStack):
                     )
                 case {"v": int(), "custom_id": key, "request_hash": request, "error": error}:
                     if not error:
-                        self._index.execute("REPLACE INTO done VALUES (?, ?)", [key, request])
+                        values = [key, request, bool(entry.get("is_cut_off"))]
+                        self._index.execute("REPLACE INTO done VALUES (?, ?, ?)", values)
                         yield text + "\n"
                 case _:
                     raise ConfigError(

@@ -16,12 +16,17 @@ from lmworker.dialects.batches.rows import answered, translate
 from lmworker.dialects.completions.request import CHAT
 from lmworker.dialects.errors import cancelled
 from lmworker.errors import Conflict, Error, InvalidRequest, NotFound, Unavailable
-from lmworker.protocol.results import GenerateResult
+from lmworker.journal.record import is_cancelled
+from lmworker.protocol.encodings import Encoded, as_json_values
+from lmworker.protocol.results import GenerateResult, Reply
+from lmworker.protocol.task_table import Task
 from lmworker.protocol.tenants import is_passing
 from lmworker.protocol.validation import digest
 from lmworker.transport.steps import T, ping
 
 _RETRY_SECONDS = 1
+_LINES_NAMED = 20
+_CUT_SHORT = ("length", "timeout")
 _NOT_OF_THE_ANSWER = ("priority", "expires", "retention", "tenant")
 
 
@@ -43,6 +48,8 @@ class Batch:
         self._model = model
         self.counts = Counter[str]()
         """Rows that are `done`, `failed`, or `skipped` as done before."""
+        self.cut_off_lines: list[int] = []
+        """The first of the rows that `counts` has as `cut_off`: their JSON is not whole."""
         self._in_flight: set[AsyncJob] = set()
         self._answered_at = time.monotonic()
 
@@ -78,6 +85,7 @@ class Batch:
         fields = self._fields_of(row)
         asked = {"model": self._router.settings.queue} | fields
         request = digest({k: v for k, v in asked.items() if k not in _NOT_OF_THE_ANSWER})
+        row.custom_id = self._ledger.id_for(row, request)
         entry: dict[str, Any] = {"custom_id": row.custom_id, "line": row.line}
         if row.columns:
             entry["columns"] = row.columns
@@ -91,6 +99,8 @@ class Batch:
                 raise row.error
             if self._ledger.has(str(row.custom_id), request, row.line):
                 self.counts["skipped"] += 1
+                if self._ledger.is_cut_off(str(row.custom_id)):
+                    self._note_cut_off(row)
                 return
             entry |= {**await self._answer(row, fields, request, jobs), "error": None}
         except Unavailable:
@@ -100,6 +110,12 @@ class Batch:
             self._on_error(row, error)
         self._ledger.write({**entry, "request_hash": request})
         self.counts["failed" if entry["error"] else "done"] += 1
+        if entry.get("is_cut_off"):
+            self._note_cut_off(row)
+
+    def _note_cut_off(self, row: Row) -> None:
+        self.counts["cut_off"] += 1
+        self.cut_off_lines = sorted([*self.cut_off_lines, row.line])[:_LINES_NAMED]
 
     def _fields_of(self, row: Row) -> dict[str, Any]:
         defaults = dict(self._defaults)
@@ -125,11 +141,20 @@ class Batch:
             raise InvalidRequest("a batch chooses it", field="job_id", hint="give a custom_id")
         jobs += [self._router.job(f"{start_of_ids}-{index}") for index in range(len(requests))]
         self._in_flight.update(jobs)
-        results = await self._outlast_trouble(lambda: self._run_jobs(queue, jobs, requests))
+        results = await self._outlast_trouble(
+            lambda: self._run_jobs(queue, row.task, jobs, requests)
+        )
         self._answered_at = time.monotonic()
+        entry: dict[str, Any] = {}
         if translation:
-            return {"response": answered(jobs[0].id, translation.whole(results))}
-        return {"result": results[0].model_dump()}
+            entry["response"] = answered(jobs[0].id, translation.whole(results))
+        else:
+            entry["result"] = as_json_values(results[0])
+        if requests[0].get("json_schema") is not None:
+            entry["has_schema"] = True
+            if any(getattr(each, "finish_reason", None) in _CUT_SHORT for each in results):
+                entry["is_cut_off"] = True
+        return entry
 
     async def _outlast_trouble(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Try again while Redis is full or loses jobs, until no row has ended for `redis_wait`."""
@@ -147,19 +172,28 @@ class Batch:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _run_jobs(
-        self, queue: str, jobs: list[AsyncJob], requests: Sequence[dict[str, Any]]
-    ) -> list[GenerateResult]:
+        self,
+        queue: str,
+        task: Task[Reply],
+        jobs: list[AsyncJob],
+        requests: Sequence[dict[str, Any]],
+    ) -> list[GenerateResult | Encoded]:
         """This can be repeated: it sends only the jobs that Redis lacks or that have failed."""
         try:
             for job, fields in zip(jobs, requests, strict=True):
-                await self._start(queue, job, fields)
-            return [await _result(job) for job in jobs]
+                await self._start(queue, task, job, fields)
+            results = [await self._router.outcome(job) for job in jobs]
         except NotFound as lost:  # as after a restart of a Redis with no persistence
             raise Unavailable(lost.message) from None
+        if any(map(is_cancelled, results)):
+            raise cancelled()
+        return results
 
-    async def _start(self, queue: str, job: AsyncJob, fields: dict[str, Any]) -> None:
+    async def _start(
+        self, queue: str, task: Task[Reply], job: AsyncJob, fields: dict[str, Any]
+    ) -> None:
         def send() -> Awaitable[AsyncJob]:
-            return self._router.generate(queue, {**fields, "job_id": job.id})
+            return self._router.generate(queue, {**fields, "job_id": job.id}, task=task)
 
         try:
             await _patiently(send)
@@ -179,9 +213,3 @@ async def _patiently(attempt: Callable[[], Awaitable[T]]) -> T:
             if not (is_passing(refusal) or isinstance(refusal, NoWorkers)):
                 raise
         await asyncio.sleep(_RETRY_SECONDS)
-
-
-async def _result(job: AsyncJob) -> GenerateResult:
-    if (result := await job.result()).finish_reason == "cancelled":
-        raise cancelled()
-    return result

@@ -10,7 +10,7 @@ import click
 from pydantic import TypeAdapter
 from typing_extensions import is_typeddict
 
-from lmworker.settings import ClientSettings
+from lmworker.settings import ClientSettings, read_text
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Kind = TypeVar("Kind", bound=ClientSettings)
@@ -24,7 +24,8 @@ class _Json(click.ParamType):  # type: ignore[type-arg]
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
-            return json.loads(value)
+            is_a_file = value.lower().endswith(".json")  # no JSON text ends so
+            return json.loads(read_text(Path(value)) if is_a_file else value)
         except (ValueError, RecursionError) as error:
             self.fail(f"not JSON: {error}", param, ctx)
 

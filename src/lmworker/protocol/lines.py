@@ -23,10 +23,14 @@ class Line(NamedTuple):
 
 def read_lines(path: Path, encoding: str, longest: int) -> Iterator[Line]:
     """`split_lines` for a file on disk, with any failure as a `ConfigError`."""
+    return _lines_in(read_blocks(path, encoding), longest)
+
+
+def read_blocks(path: Path, encoding: str) -> Iterator[str]:
+    """A file's text in pieces of any size, with every line end as a line feed."""
     try:
         with path.open("rb") as file:
-            blocks = iter(functools.partial(file.read, _BLOCK), b"")
-            yield from split_lines(blocks, encoding, longest)
+            yield from _decoded(iter(functools.partial(file.read, _BLOCK), b""), encoding)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -42,10 +46,14 @@ def split_lines(blocks: Iterator[bytes], encoding: str, longest: int) -> Iterato
 
     A byte-order mark overrides `encoding`.
     """
+    return _lines_in(_decoded(blocks, encoding), longest)
+
+
+def _lines_in(blocks: Iterator[str], longest: int) -> Iterator[Line]:
     number = 0
     size = 0
     held: list[str] = []  # the start of a line that goes on in the next block
-    for block in _decoded(blocks, encoding):
+    for block in blocks:
         *ends, rest = block.split("\n")
         for end in ends:
             number += 1

@@ -14,7 +14,7 @@ from lmworker.runtime.encoders.encoding import Text
 from lmworker.runtime.encoders.engine import EncoderEngine
 from lmworker.runtime.encoders.pooling import Pooler
 from lmworker.runtime.encoders.recipe import Kind, Recipe, read_recipe
-from lmworker.runtime.encoders.runners import choose_runner, may_be_native
+from lmworker.runtime.encoders.runners import choose_runner, is_faster_on_amx, may_be_native
 from lmworker.runtime.encoders.runtime import EncoderRuntime
 from lmworker.runtime.encoders.scoring import Scorer
 from lmworker.runtime.encoders.stock import first_position
@@ -34,8 +34,9 @@ _SAMPLES = [
     "Then the rain came in from the west.",
 ]
 _JOBS_AT_ONCE = 256
-_STEP_TOKENS = {"cpu": 256, "cuda": 16_384, "mps": 4096}
-"""On a CPU, a step's rows should stay in the cache."""
+_STEP_TOKENS = {"cpu": 1024, "cuda": 16_384, "mps": 4096}
+_NATIVE_STEP_TOKENS = 256
+"""The CPU's own kernels cost little for each step, so a query need not wait for a long one."""
 
 
 def load_encoder(files: Checkpoint, kind: Kind, settings: Settings) -> EncoderRuntime:
@@ -48,6 +49,7 @@ def load_encoder(files: Checkpoint, kind: Kind, settings: Settings) -> EncoderRu
         torch.set_num_threads(settings.threads)
     is_native = may_be_native(files.config(), device, settings)
     dtype = _dtype(kind, device, is_native, settings)
+    is_native = is_native and not is_faster_on_amx(dtype, settings)
     auto = AutoModelForSequenceClassification if kind == "reranker" else AutoModel
     # The CPU's kernels narrow only the matrices, which they copy.
     model = files.encoder(auto, torch.float32 if is_native else dtype, device)
@@ -75,7 +77,10 @@ def load_encoder(files: Checkpoint, kind: Kind, settings: Settings) -> EncoderRu
         return head(batch, runner(batch), requests)
 
     capacity = settings.max_jobs or _JOBS_AT_ONCE
-    step_tokens = settings.step_tokens or _STEP_TOKENS[device.type]
+    usual_tokens = (
+        _NATIVE_STEP_TOKENS if "native_kernels" in features else _STEP_TOKENS[device.type]
+    )
+    step_tokens = settings.step_tokens or usual_tokens
     engine = EncoderEngine(forward, reader.max_length, capacity, step_tokens)
     engine.features |= features
     info = ModelInfo(

@@ -11,6 +11,7 @@ from torch import Tensor
 from lmworker.runtime.encoders.batch import Batch, Runner
 from lmworker.runtime.encoders.encoding import Text
 from lmworker.runtime.encoders.stock import EqualLengths, Packed
+from lmworker.runtime.engines.weights import prepack
 from lmworker.runtime.engines.weights.quantized import quantize
 from lmworker.settings import Settings
 
@@ -34,6 +35,12 @@ def may_be_native(config: Any, device: torch.device, settings: Settings) -> bool
     )
 
 
+def is_faster_on_amx(dtype: torch.dtype, settings: Settings) -> bool:
+    """torch's bfloat16 products use Intel's AMX, and are then several times faster than ours."""
+    is_narrow = dtype == torch.bfloat16 and settings.quantization == "none"
+    return is_narrow and bool(torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx())
+
+
 def choose_runner(
     body: Any, has_types: bool, samples: Sequence[Text], dtype: torch.dtype, settings: Settings
 ) -> tuple[Runner, dict[str, bool]]:
@@ -42,7 +49,7 @@ def choose_runner(
     batch = Batch(samples, body.device)
     quantization = None if settings.quantization == "none" else settings.quantization
     features = {f"{quantization}_weights": True} if quantization else {}
-    if may_be_native(body.config, body.device, settings):
+    if may_be_native(body.config, body.device, settings) and not is_faster_on_amx(dtype, settings):
         try:
             from lmworker.runtime.engines.native.encoder import NativeEncoder
 
@@ -57,6 +64,8 @@ def choose_runner(
         log.warning("quantization: on torch's kernels, %s saves memory and is slower", quantization)
         quantize(body, quantization)
     expected = plain(batch)
+    if not quantization and prepack.can_prepack(body.device, body.dtype):
+        features["prepacked_weights"] = _prepack(body, plain, batch, expected)
     may_use_flash = body.device.type == "cuda" and body.dtype != torch.float32
     for uses_flash in (True, False) if may_use_flash else (False,):
         packed = Packed(body, has_types, uses_flash)
@@ -70,6 +79,17 @@ def choose_runner(
         else:
             return packed, features | {"packing": True, "flash_attention": uses_flash}
     return plain, features | {"packing": False}
+
+
+def _prepack(body: Any, plain: Runner, batch: Batch, expected: Tensor) -> bool:
+    try:
+        prepack.prepack(body)
+        _check(plain, batch, expected, _precision(expected.dtype))
+    except Exception as reason:
+        log.info("Prepacked weights do not work on this model: %s", reason)
+        prepack.unpack(body)
+        return False
+    return True
 
 
 def _precision(dtype: torch.dtype) -> str:

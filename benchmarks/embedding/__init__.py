@@ -1,0 +1,1 @@
+"""`make bench-embed`: embeddings through Redis and Celery, against sentence-transformers."""
