@@ -99,7 +99,7 @@ def test_a_model_whose_report_has_lapsed_gets_time_to_come_back(server, monkeypa
         if not is_known:
             server.kill()
         await asyncio.sleep(0.5)
-        asking = asyncio.create_task(routes.queue_for("big"))
+        asking = asyncio.create_task(routes.find("big"))
         if not is_known:
             await asyncio.sleep(0.1)
             server.start()
@@ -108,7 +108,7 @@ def test_a_model_whose_report_has_lapsed_gets_time_to_come_back(server, monkeypa
         report(server, "big")
         assert await asking == "big-queue"
         with pytest.raises(NotFound):
-            await asyncio.wait_for(routes.queue_for("misspelt"), 20)
+            await asyncio.wait_for(routes.find("misspelt"), 20)
 
     asyncio.run(main())
 

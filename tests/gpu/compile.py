@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu.models import SHAPES
 from lmworker.protocol.plan import Sampling
+from lmworker.runtime.adapters.targets import Targets
 from lmworker.runtime.engines.batched.layout import PoolSize
 from lmworker.runtime.engines.batched.pages import pages_for
 from lmworker.runtime.engines.batched.runner import PictureRows
@@ -91,13 +92,16 @@ def runner_of(shape, dtype):
         with experts.switching_to_kernel(experts.experts_modules(model)):
             return TritonRunner(plain, plain.hooked.forward)
     with mock.patch.object(torch.Tensor, "__float__", return_value=1.0):  # the scales, read at load
-        return TritonRunner(plain, family_forward(model))
+        runner = TritonRunner(plain, family_forward(model, Targets() if shape is _LLAMA else None))
+    runner.takes_adapters = shape is _LLAMA
+    return runner
 
 
 def run(runner, ranges, pictures=None):
     spans = [Span(Sequence([]), start, [0] * count, 1) for start, count in ranges]
     for span in spans:
         span.sequence.pages = span.sequence.window_pages = [0] * pages_for(span.end)
+        span.sequence.adapter = mock.Mock(address=2**40)
     return runner.run(spans, pictures)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 KERNELS = {
     *("_prepare", "_attend", "_merge", "_add_and_norm", "_rotate_and_store", "_multiply"),
-    *("_convolve", "_recur", "_gated_norm", "_grouped_product", "_choose"),
+    *("_convolve", "_recur", "_gated_norm", "_grouped_product", "_choose", "_add_products"),
 }
 SHARED_MEMORY_OF_SMALLER_GPUS = 99 * 1024
 

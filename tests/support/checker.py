@@ -7,7 +7,8 @@ from dataclasses import dataclass
 KEYS_OF_NO_JOB = (
     *("_kombu.binding", "lmworker:since", "lmworker:fleet:"),
     *("lmworker:queue:lmworker:model:", "lmworker:queue:lmworker:outcomes"),
-    *(f"lmworker:queue:lmworker:{part}" for part in ("room", "counters", "duration")),
+    *(f"lmworker:queue:lmworker:{part}" for part in ("room", "counters", "duration", "pace")),
+    *("lmworker:queue:lmworker:prefix:", "lmworker:queue:lmworker:turns"),
     *("lmworker:tenants", "lmworker:tenant:default:usage:", "lmworker:tenant:default:spent"),
 )
 RECOVERY_SECONDS = 3

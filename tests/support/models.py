@@ -227,11 +227,13 @@ class Served:
         plan = self.runtime.plan({"temperature": 0, **request}, None, pictures)
         generation = self.runtime.generation(plan, pictures)
         generation.replay(Answer(token_ids=list(after)))
+        self.runtime.load_adapter(generation, lambda: False, bool(after))
         self.engine.submit(generation)
         return generation
 
     def prefill(self, **request):
         generation, rows = self.runtime.prefill(request)
+        self.runtime.load_adapter(generation, lambda: False)
         self.engine.submit(generation)
         return self.runtime.save(request["name"], generation.plan, rows.result(120))
 

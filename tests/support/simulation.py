@@ -34,9 +34,10 @@ class Running:
 class SimulatedWorker:
     """A job's prompt has a token for each character, and its answer has all of `max_tokens`."""
 
-    def __init__(self, run, slots=1, name="w", tokens_per_step=1):
+    def __init__(self, run, slots=1, name="w", tokens_per_step=1, queue="lmworker"):
         self.run, self.slots, self.name = run, slots, name
-        self.claims = Claims(SETTINGS, name, "simulated")
+        self.claims = Claims(SETTINGS.model_copy(update={"queue": queue}), name, "simulated")
+        self.queue = Queue(queue)
         self.running = {}
         self.started = []
         """The id of each job that it has started or gone on with."""
@@ -45,7 +46,7 @@ class SimulatedWorker:
         self.service = Counter()
         self._tokens_per_step = tokens_per_step
         self._tags = (f"{name}.{number:06d}" for number in itertools.count())
-        self._terms = Terms(600_000, 2**24, 2, self.claims.jobs.retention())
+        self._terms = Terms(600_000, 2**24, 2, self.claims.jobs.retention(), 60_000)
 
     def take(self):
         """Take one message, and return its job's id or None."""
@@ -53,7 +54,7 @@ class SimulatedWorker:
             last = {job.taken.slot[:2]: tag for tag, job in self.running.items()}
             pausable = [self.running[tag].as_pausable() for tag in last.values()]
             free = self.slots - len(self.running)
-            taken = self.run(QUEUE.take(next(self._tags), self._terms, free, pausable))
+            taken = self.run(self.queue.take(next(self._tags), self._terms, free, pausable))
             if taken != "busy" and not isinstance(taken, Taken):
                 return None
             if taken != "busy" and (job_id := self._start(taken)):

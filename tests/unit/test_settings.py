@@ -148,6 +148,8 @@ SAMPLES = {
     "engine_url": "http://a:1",
     "lease": 1.5,
     "kv_cache_share": 0.5,
+    "memory_share": 0.5,
+    "models": '[{"model": "a", "max_jobs": 2}]',
     "chunk_interval": 0.01,
     "flower_login": "a:b c",
     "queue": "q",

@@ -220,3 +220,65 @@ def test_an_array_has_the_same_members_wherever_its_blocks_end():
         size = rng.randrange(1, 9)
         blocks = (text[at : at + size] for at in range(0, len(text), size))
         assert [json.loads(line.text) for line in json_rows._members("in", blocks, 999)] == members
+
+
+def test_neither_a_cell_nor_a_title_passes_for_the_header(batch, scripted_worker, tmp_path):
+    (tmp_path / "in.csv").write_text("id,message,channel\n1,Refund,email\n2,Crash,text\n3,a,b\n")
+    assert "no column is named 'text'" in batch(
+        "in.csv", "a.csv", "--template", "{text}", exit_code=78
+    )
+    (tmp_path / "in.csv").write_text("Feedback\n\nid;feedback;Notes;notes\n1;good\n2;bad\n")
+    assert "header is on line 3" in batch("in.csv", "b.csv", "--template", "{feedback}")
+    (tmp_path / "in.csv").write_text("text\nhello, you\ntext\n")
+    batch("in.csv", "c.csv", "--template", "{text}")
+    assert prompts(scripted_worker) == ["bad", "good", "hello, you", "text"]
+
+
+def test_ids_and_merged_cells_are_read_as_excel_shows_them(batch, scripted_worker):
+    shown = {
+        r"00000\-0000": "00001-2345",
+        "000-00-0000": "000-01-2345",
+        "000000;@": "012345",
+        '"INV-"0000': "INV-12345",
+        "#,##0.00": "12345",
+    }
+    book = openpyxl.Workbook()
+    book.active.append(["id", "team"])
+    for line, number_format in enumerate(shown, 2):
+        book.active.cell(line, 1, 12345).number_format = number_format
+    book.active["B2"] = "Billing"
+    book.active.merge_cells("B2:B5")
+    book.save("in.xlsx")
+    batch("in.xlsx", "out.csv", "--template", "{id} {team}")
+    teams = ["Billing"] * 4 + [""]
+    assert [tuple(row[:2]) for row in csv_rows("out.csv")[1:]] == [
+        *zip(shown.values(), teams, strict=True)
+    ]
+
+
+def test_parquets_numbers_and_nested_times_are_read_as_they_were_meant(batch, scripted_worker):
+    columns = {
+        "price": pa.array([19.99], pa.float32()),
+        "missing": [float("nan")],
+        "zero": [Decimal("0.00000000")],
+        "times": pa.array([[1]], pa.list_(pa.timestamp("ns"))),
+    }
+    pq.write_table(pa.table(columns), "in.parquet")
+    scripted_worker.reply('{"scores": [0.1, 123456789.5]}')
+    flags = ["--template", "{price}/{missing}/{zero}", "--json-schema", "{}"]
+    batch("in.parquet", "out.parquet", *flags)
+    assert prompts(scripted_worker) == ["19.99//0.00000000"]
+    assert pq.read_table("out.parquet")["scores"].to_pylist() == [[0.1, 123456789.5]]
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.jsonl"])
+def test_a_higher_limit_runs_only_the_rows_that_were_cut_off(
+    batch, scripted_worker, tmp_path, output
+):
+    (tmp_path / "in.csv").write_text("prompt\nshort\nlong\n")
+    scripted_worker.reply("{}", when="short")
+    scripted_worker.default_reply = '{"topic": "a long one"}'
+    assert "1 cut off" in batch("in.csv", output, "--json-schema", SCHEMA, "--max-tokens", "5")
+    assert "cut off" not in batch("in.csv", output, "--json-schema", SCHEMA, "--max-tokens", "50")
+    assert prompts(scripted_worker) == ["long", "long", "short"]
+    assert (tmp_path / output).read_text().count("\n") == (3 if output == "out.csv" else 2)

@@ -42,7 +42,10 @@ class Answered:
         properties = [key for key in found if isinstance(key, _Property)][:_MOST_PROPERTIES]
         self._keys: list[Any] = [*properties, *(key for key in _LAST_COLUMNS if key in found)]
         self.names = list(self.input_names)
+        self.vector_column: int | None = None
         for key in self._keys:
+            if key == "embedding":
+                self.vector_column = len(self.names)
             name = key.name if isinstance(key, _Property) else key
             while plain(name) in map(plain, self.names):
                 name += "_answer" if isinstance(key, _Property) else "_2"
@@ -70,6 +73,10 @@ def _answer_cells(entry: dict[str, Any]) -> dict[Any, Any]:
     if "text" in result:
         cells["answer"] = result["text"]
         if entry.get("has_schema"):
-            with suppress(ValueError, AttributeError, RecursionError):  # it is no whole object
-                cells |= {_Property(k): value for k, value in json.loads(result["text"]).items()}
+            with suppress(ValueError, RecursionError):  # it is cut off
+                value = json.loads(result["text"])
+                if isinstance(value, dict):
+                    cells |= {_Property(name): each for name, each in value.items()}
+                elif isinstance(value, str):
+                    cells["answer"] = value
     return cells

@@ -3,9 +3,11 @@
 import base64
 import functools
 import json
+import math
 import re
 from contextlib import suppress
 from datetime import date, datetime, time
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
@@ -16,6 +18,9 @@ from lmworker.protocol.bounded_json import Budget
 from lmworker.protocol.requests import EmbedTaskFields, EnqueueFields, RerankFields
 
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_ID_PART = r'"[^";]*"|\\[^;]|[-0 ()/]'
+_ID_FORMAT = re.compile(rf"(?:{_ID_PART})+(?:;.*)?")
+"""Zeros and fixed text, as in 00000\\-0000 or "INV-"0000."""
 _OPENAIS_COUNTS = ("max_completion_tokens", "max_output_tokens", "n", "top_logprobs")
 
 
@@ -28,7 +33,22 @@ class Formatted(NamedTuple):
     @property
     def is_padded(self) -> bool:
         """Whether it is a whole number with leading zeros, such as a postcode."""
-        return type(self.value) is int and bool(re.fullmatch("00+", self.number_format))
+        if type(self.value) is not int or self.value < 0:
+            return False
+        return bool(_ID_FORMAT.fullmatch(self.number_format)) and self._parts.count("0") > 1
+
+    def padded(self) -> str:
+        """Such a number as its format shows it."""
+        places = self._parts.count("0")
+        digits = str(self.value).zfill(places)
+        first = len(digits) - places + 1  # the first place takes any digits that are left over
+        rest = iter([digits[:first], *digits[first:]])
+        parts = (next(rest) if p == "0" else p.removeprefix("\\").strip('"') for p in self._parts)
+        return "".join(parts)
+
+    @property
+    def _parts(self) -> list[str]:
+        return re.findall(_ID_PART, self.number_format.partition(";")[0])
 
 
 def plain(name: str) -> str:
@@ -45,6 +65,10 @@ def text_of(cell: Any) -> str:
             return ""
         case Formatted():
             return _as_shown(cell)
+        case float() if math.isnan(cell):  # pandas's missing value
+            return ""
+        case Decimal():
+            return f"{cell:f}"
         case float() if cell.is_integer() and abs(cell) < 1e15:
             return str(int(cell))
         case datetime():
@@ -61,7 +85,7 @@ def text_of(cell: Any) -> str:
 def _as_shown(cell: Formatted) -> str:
     value = cell.value
     if cell.is_padded:
-        return str(value).zfill(len(cell.number_format))
+        return cell.padded()
     if isinstance(value, datetime) and value.time() == time() and "h" not in cell.number_format:
         return text_of(value.date())
     if type(value) in (int, float) and cell.number_format.endswith("%"):

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from lmworker.batch.rows import Row
 from lmworker.errors import ConfigError, Conflict, InvalidRequest
@@ -20,15 +20,31 @@ _OPENING = '{"v": '
 _OTHER_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
+class Request(NamedTuple):
+    """What a row asks for. JSON that is whole is the same answer under any higher `max_tokens`."""
+
+    hash: str
+    any_length_hash: str | None = None
+    """Without `max_tokens`, if it has a schema."""
+    max_tokens: Any = None
+
+    def is_answered_by(self, its_hash: str, tokens: int | None) -> bool:
+        """Whether an earlier result serves. `tokens` is None if that has only its exact hash."""
+        if tokens is None:
+            return its_hash == self.hash
+        is_too_long = isinstance(self.max_tokens, int) and tokens > self.max_tokens
+        return its_hash == self.any_length_hash and not is_too_long
+
+
 class Ledger(ExitStack):
-    """A batch's output file. Opening it keeps its results, and drops its errors for a retry."""
+    """A batch's output file. Opening it keeps the results, and drops errors and cut-off JSON."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
         self.path = path.resolve()
         # With no name, SQLite keeps a few megabytes in memory and the rest in a temporary file.
         self._index = self.enter_context(closing(sqlite3.connect("")))
-        self._index.execute("CREATE TABLE done (id TEXT PRIMARY KEY, request TEXT, is_cut INTEGER)")
+        self._index.execute("CREATE TABLE done (id TEXT PRIMARY KEY, request TEXT, tokens INTEGER)")
         self._index.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, line INTEGER)")
         try:
             with self._explaining():
@@ -37,16 +53,11 @@ class Ledger(ExitStack):
             self.close()
             raise
 
-    def id_for(self, row: Row, request: str) -> str | None:
+    def id_for(self, row: Row, request: Request) -> str | None:
         """The id under which a row's result is kept."""
         return row.custom_id
 
-    def is_cut_off(self, custom_id: str) -> bool:
-        """Whether the result that an earlier run got for a row has only the start of its JSON."""
-        query = "SELECT 1 FROM done WHERE id = ? AND is_cut"
-        return bool(self._index.execute(query, [custom_id]).fetchone())
-
-    def has(self, custom_id: str, request: str, line: int) -> bool:
+    def has(self, custom_id: str, request: Request, line: int) -> bool:
         """Whether a row has its result. Raises if another row or request has its id."""
         ask = self._index.execute
         if earlier := ask("SELECT line FROM seen WHERE id = ?", [custom_id]).fetchone():
@@ -54,8 +65,8 @@ class Ledger(ExitStack):
                 f"{custom_id[:64]!r} is on line {earlier[0]} too", field="custom_id"
             )
         ask("INSERT INTO seen VALUES (?, ?)", [custom_id, line])
-        done = ask("SELECT request FROM done WHERE id = ?", [custom_id]).fetchone()
-        if done and done[0] != request:
+        done = ask("SELECT request, tokens FROM done WHERE id = ?", [custom_id]).fetchone()
+        if done and not request.is_answered_by(*done):
             raise Conflict(
                 f"the output has a result for {custom_id[:64]!r} from another request",
                 field="custom_id",
@@ -102,8 +113,12 @@ class Ledger(ExitStack):
                         f"{self.path} is from a later release of lmworker", field="--output"
                     )
                 case {"v": int(), "custom_id": key, "request_hash": request, "error": error}:
-                    if not error:
-                        values = [key, request, bool(entry.get("is_cut_off"))]
+                    if not (error or entry.get("is_cut_off")):
+                        tokens = None
+                        if "any_length_hash" in entry:
+                            request = entry["any_length_hash"]
+                            tokens = entry["result"]["generation_tokens"]
+                        values = [key, request, tokens]
                         self._index.execute("REPLACE INTO done VALUES (?, ?, ?)", values)
                         yield text + "\n"
                 case _:

@@ -13,7 +13,7 @@ from typing import Any
 from lmworker.batch.cells import plain, text_of, value_of, with_numbers_mended
 from lmworker.batch.readers.delimited import MOST_CELLS, Delimited
 from lmworker.batch.readers.json_rows import is_own_key, json_rows
-from lmworker.batch.readers.table import Record, Table, find_header
+from lmworker.batch.readers.table import Candidate, Record, Table, Wanted, find_header
 from lmworker.batch.template import Template
 from lmworker.dialects.batches.rows import ENDPOINTS, check_wrapping, task_of
 from lmworker.errors import ConfigError, Error, InvalidRequest, TooLarge
@@ -28,7 +28,7 @@ FORMATS = ("jsonl", "csv", "xlsx", "parquet", "text")
 TABLES = {".csv": "csv", ".tsv": "csv", ".xlsx": "xlsx", ".parquet": "parquet"}
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".xlsm": "xlsx", **TABLES}
 _NO_TEXT = re.compile("[\0\ud800-\udfff]")
-_NEVER_FIELDS = {"prompt", "messages", "input", "metadata", "tenant", "webhook_url"}
+_NEVER_FIELDS = {"prompt", "messages", "input", "metadata", "tenant", "webhook_url", "adapter"}
 """Such a column is the user's own data. It does not say who pays for a row, or whom to call."""
 _WRAPPING = ("method", "url", "body")
 
@@ -83,6 +83,8 @@ class Source:
             return []
         with self.table() as table:
             notes = [] if self.template else self._notes_on(table.names)
+            if (line := getattr(table, "header_line", 1)) > 1:
+                notes.append(f"The header is on line {line}. The lines before it are left out.")
             if len(getattr(table, "titles", ())) > 1:
                 title = table.title  # type: ignore[attr-defined]
                 notes.append(f"Reading the sheet {title!r}. --sheet chooses another.")
@@ -109,7 +111,9 @@ class Source:
     @contextmanager
     def table(self) -> Iterator[Table]:
         """The file as a table, with a record for each row."""
-        wanted = self.template.columns if self.template else [self.prompt_column]
+        wanted = (
+            Wanted(self.template.columns, True) if self.template else Wanted([self.prompt_column])
+        )
         with ExitStack() as opened:
             match self.kind:
                 case "xlsx":
@@ -123,7 +127,7 @@ class Source:
                     yield _Made(self._json_keys, self._json_records())
                 case _:
                     lines = (line for line in self._lines() if line.text.strip())
-                    names = find_header([(0, ["prompt"])], wanted)[1]
+                    names = find_header([Candidate(["prompt"])], wanted).names
                     yield _Made(names, (Record(number, [text]) for number, text in lines))
 
     def _check_flags(self) -> None:
@@ -255,7 +259,7 @@ class Source:
             if len(keys) > MOST_CELLS:
                 raise ConfigError(f"the rows of {self.path} have over {MOST_CELLS} different keys")
         if self.template:
-            find_header([(0, list(keys))], self.template.columns)
+            find_header([Candidate(list(keys))], Wanted(self.template.columns, True))
         return list(keys)
 
     def _json_records(self) -> Iterator[Record]:
@@ -273,6 +277,8 @@ class Source:
         has_prompt = any(name in given for name in ("prompt", "messages", "input", "documents"))
         is_wrapped = not has_prompt and ("url" in given or "body" in given)
         row.task = task_of(str(given.get("url"))) if is_wrapped else _task_for(given)
+        if self.task is EMBED and row.task is not EMBED:
+            raise InvalidRequest("--task embed needs it", field="input", hint="or give --template")
         for key in [key for key in given if is_own_key(key, row.task)]:
             if not (is_wrapped and key in _WRAPPING):
                 row.columns[key] = given.pop(key)

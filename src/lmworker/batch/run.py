@@ -8,16 +8,17 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from lmworker.batch.ledger import Ledger
+from lmworker.batch.ledger import Ledger, Request
 from lmworker.batch.rows import Row
 from lmworker.client.asynchronous import AsyncJob
-from lmworker.client.router import NoWorkers, Router
+from lmworker.client.router import Router
 from lmworker.dialects.batches.rows import answered, translate
 from lmworker.dialects.completions.request import CHAT
 from lmworker.dialects.errors import cancelled
 from lmworker.errors import Conflict, Error, InvalidRequest, NotFound, Unavailable
 from lmworker.journal.record import is_cancelled
 from lmworker.protocol.encodings import Encoded, as_json_values
+from lmworker.protocol.names import NoWorkers, Target
 from lmworker.protocol.results import GenerateResult, Reply
 from lmworker.protocol.task_table import Task
 from lmworker.protocol.tenants import is_passing
@@ -84,8 +85,13 @@ class Batch:
     async def _settle(self, row: Row, jobs: list[AsyncJob]) -> None:
         fields = self._fields_of(row)
         asked = {"model": self._router.settings.queue} | fields
-        request = digest({k: v for k, v in asked.items() if k not in _NOT_OF_THE_ANSWER})
-        row.custom_id = self._ledger.id_for(row, request)
+        asked = {k: v for k, v in asked.items() if k not in _NOT_OF_THE_ANSWER}
+        request = digest(asked)
+        wanted = Request(request)
+        if asked.get("json_schema") is not None and not row.url:
+            max_tokens = asked.pop("max_tokens", None)
+            wanted = Request(request, digest(asked), max_tokens)
+        row.custom_id = self._ledger.id_for(row, wanted)
         entry: dict[str, Any] = {"custom_id": row.custom_id, "line": row.line}
         if row.columns:
             entry["columns"] = row.columns
@@ -97,10 +103,8 @@ class Batch:
         try:
             if row.error:
                 raise row.error
-            if self._ledger.has(str(row.custom_id), request, row.line):
+            if self._ledger.has(str(row.custom_id), wanted, row.line):
                 self.counts["skipped"] += 1
-                if self._ledger.is_cut_off(str(row.custom_id)):
-                    self._note_cut_off(row)
                 return
             entry |= {**await self._answer(row, fields, request, jobs), "error": None}
         except Unavailable:
@@ -108,6 +112,8 @@ class Batch:
         except Error as error:
             entry["error"] = error.as_dict()
             self._on_error(row, error)
+        if wanted.any_length_hash:
+            entry["any_length_hash"] = wanted.any_length_hash
         self._ledger.write({**entry, "request_hash": request})
         self.counts["failed" if entry["error"] else "done"] += 1
         if entry.get("is_cut_off"):
@@ -129,8 +135,9 @@ class Batch:
     async def _answer(
         self, row: Row, fields: dict[str, Any], request: str, jobs: list[AsyncJob]
     ) -> dict[str, Any]:
-        queue = await _patiently(lambda: self._router.queue_for(fields.get("model")))
-        whose = [socket.gethostname(), str(self._ledger.path), queue, row.custom_id, request]
+        target = await _patiently(lambda: self._router.find(fields.get("model")))
+        where = target.name or target.queue
+        whose = [socket.gethostname(), str(self._ledger.path), where, row.custom_id, request]
         start_of_ids = f"batch-{digest({'of': whose})}"
         translation = None
         requests: Sequence[dict[str, Any]] = [{n: v for n, v in fields.items() if n != "model"}]
@@ -142,7 +149,7 @@ class Batch:
         jobs += [self._router.job(f"{start_of_ids}-{index}") for index in range(len(requests))]
         self._in_flight.update(jobs)
         results = await self._outlast_trouble(
-            lambda: self._run_jobs(queue, row.task, jobs, requests)
+            lambda: self._run_jobs(target, row.task, jobs, requests)
         )
         self._answered_at = time.monotonic()
         entry: dict[str, Any] = {}
@@ -173,7 +180,7 @@ class Batch:
 
     async def _run_jobs(
         self,
-        queue: str,
+        target: Target,
         task: Task[Reply],
         jobs: list[AsyncJob],
         requests: Sequence[dict[str, Any]],
@@ -181,7 +188,7 @@ class Batch:
         """This can be repeated: it sends only the jobs that Redis lacks or that have failed."""
         try:
             for job, fields in zip(jobs, requests, strict=True):
-                await self._start(queue, task, job, fields)
+                await self._start(target, task, job, fields)
             results = [await self._router.outcome(job) for job in jobs]
         except NotFound as lost:  # as after a restart of a Redis with no persistence
             raise Unavailable(lost.message) from None
@@ -190,10 +197,10 @@ class Batch:
         return results
 
     async def _start(
-        self, queue: str, task: Task[Reply], job: AsyncJob, fields: dict[str, Any]
+        self, target: Target, task: Task[Reply], job: AsyncJob, fields: dict[str, Any]
     ) -> None:
         def send() -> Awaitable[AsyncJob]:
-            return self._router.generate(queue, {**fields, "job_id": job.id}, task=task)
+            return self._router.generate(target, {**fields, "job_id": job.id}, task=task)
 
         try:
             await _patiently(send)

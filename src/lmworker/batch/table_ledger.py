@@ -8,9 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lmworker.batch.ledger import Ledger
+from lmworker.batch.ledger import Ledger, Request
 from lmworker.batch.rows import Row
-from lmworker.errors import ConfigError
+from lmworker.errors import ConfigError, Conflict
 
 
 class TableLedger(Ledger):
@@ -35,14 +35,22 @@ class TableLedger(Ledger):
             self.close()
             raise
 
-    def id_for(self, row: Row, request: str) -> str:
+    def id_for(self, row: Row, request: Request) -> str:
         """Rows with the same request are numbered, since each gets an answer of its own."""
         ask = self._index.execute
-        [count] = ask("SELECT count FROM repeats WHERE request = ?", [request]).fetchone() or [0]
-        ask("REPLACE INTO repeats VALUES (?, ?)", [request, count + 1])
-        its_id = f"{request}-{count}"
+        key = request.any_length_hash or request.hash
+        [count] = ask("SELECT count FROM repeats WHERE request = ?", [key]).fetchone() or [0]
+        ask("REPLACE INTO repeats VALUES (?, ?)", [key, count + 1])
+        its_id = f"{key}-{count}"
         ask("INSERT INTO rows VALUES (?, ?)", [row.position, its_id])
         return its_id
+
+    def has(self, custom_id: str, request: Request, line: int) -> bool:
+        """An answer that is longer than `max_tokens` now allows is asked for again."""
+        try:
+            return super().has(custom_id, request, line)
+        except Conflict:
+            return False
 
     def entry_at(self, position: int) -> dict[str, Any]:
         """A row's line. Call this only from the function that `write_table` is given."""

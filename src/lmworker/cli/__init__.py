@@ -16,6 +16,7 @@ from lmworker.cli import (
     tenant_commands,
 )
 from lmworker.cli.batch import batch
+from lmworker.cli.model_commands import models
 from lmworker.cli.run import run
 from lmworker.cli.webhook_commands import webhooks
 from lmworker.errors import ConfigError, Error
@@ -47,6 +48,7 @@ class _Commands(click.Group):
         run,
         batch,
         webhooks,
+        models,
         *services.COMMANDS,
         *inspection.COMMANDS,
         *client_commands.COMMANDS,

@@ -90,8 +90,8 @@ def batch(file: Path, output: Path, model: str | None, in_flight: int, **given: 
         try:
             models = await router.models()
             if model and models:
-                await router.queue_for(model)
-            if not models or (not model and settings.queue not in models.values()):
+                await router.find(model)
+            if not models or not (model or (await router.fleet()).is_served(settings.queue)):
                 click.echo(f"No worker is up on the queue {settings.queue} yet.", err=True)
             with TableLedger(output) if write_table else Ledger(output) as ledger:
                 fields = {"priority": _LOWEST_PRIORITY, **defaults}

@@ -7,7 +7,14 @@ from typing import Any
 import click
 
 from lmworker.cli.connecting import client_for, run_op
-from lmworker.cli.flags import field_flags, given_fields, json_flag, settings_flags, take_settings
+from lmworker.cli.flags import (
+    field_flags,
+    given_fields,
+    json_flag,
+    model_flag,
+    settings_flags,
+    take_settings,
+)
 from lmworker.cli.prompts import (
     CHAT_FLAGS,
     generate_flags,
@@ -34,6 +41,7 @@ _wait_flag = click.option(
 @click.command()
 @generate_flags("retention", "job_id", "priority", "expires", "tenant", "webhook_url")
 @click.option("--detach", is_flag=True, help="Print the job's id, and leave it running.")
+@model_flag
 @settings_flags(ClientSettings)
 def generate(as_json: bool, detach: bool, **given: Any) -> None:
     """Enqueue PROMPT as a user's message, and stream the answer. Ctrl-C cancels the job."""
@@ -54,6 +62,7 @@ def generate(as_json: bool, detach: bool, **given: Any) -> None:
 @field_flags(RenderFields, [*CHAT_FLAGS, "add_generation_prompt"])
 @json_flag
 @_wait_flag
+@model_flag
 @settings_flags(ClientSettings)
 def render(as_json: bool, wait: float, **given: Any) -> None:
     """Print the prompt that the model would read for PROMPT as a user's message."""
@@ -67,6 +76,7 @@ def render(as_json: bool, wait: float, **given: Any) -> None:
 @field_flags(TokenizeFields, [*CHAT_FLAGS, "add_generation_prompt", "add_special_tokens"])
 @json_flag
 @_wait_flag
+@model_flag
 @settings_flags(ClientSettings)
 def tokenize(as_json: bool, wait: float, **given: Any) -> None:
     """Print the token ids of PROMPT as written, or of a conversation."""
@@ -80,9 +90,12 @@ def tokenize(as_json: bool, wait: float, **given: Any) -> None:
 @click.argument("name")
 @prompt_flags
 @click.option("--raw", is_flag=True, help="Take PROMPT as written, with no template.")
-@field_flags(CachePrefillFields, [*CHAT_FLAGS, "base", "trim_to_tokens", "cache_salt", "tenant"])
+@field_flags(
+    CachePrefillFields, [*CHAT_FLAGS, "base", "trim_to_tokens", "cache_salt", "tenant", "adapter"]
+)
 @json_flag
 @click.option("--wait", type=float, default=PREFILL_TIMEOUT, help="Seconds to wait for it (600).")
+@model_flag
 @settings_flags(ClientSettings)
 def cache_prefill(as_json: bool, wait: float, **given: Any) -> None:
     """Compute a prefix once, and save it as NAME for `generate --cache NAME`."""
@@ -99,6 +112,7 @@ def _plain_command(task: Task[Reply]) -> click.Command:
     @click.command(task.name.replace("_", "-"), help=f"{task.summary} Prints JSON.")
     @field_flags(task.request, task.request.__annotations__)
     @_wait_flag
+    @model_flag
     @settings_flags(ClientSettings)
     def command(wait: float, **given: Any) -> None:
         settings = take_settings(ClientSettings, given)

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from lmworker.cli.connecting import client_for
-from lmworker.cli.flags import field_flags, given_fields, json_flag, settings_flags
+from lmworker.cli.flags import field_flags, given_fields, json_flag, model_flag, settings_flags
 from lmworker.cli.prompts import read_stdin
 from lmworker.cli.tables import table
 from lmworker.client.encoding_call import TIMEOUT
@@ -23,6 +23,7 @@ _wait_flag = click.option("--wait", type=float, default=TIMEOUT, help="Seconds t
 @field_flags(EmbedFields, [*_SHARED_FLAGS, "dimensions", "normalize"])
 @json_flag
 @_wait_flag
+@model_flag
 @settings_flags(ClientSettings)
 def embed(texts: tuple[str, ...], as_json: bool, wait: float, **given: Any) -> None:
     """Print each text's vector as a line of JSON. With -, each line of standard input is a text."""
@@ -37,6 +38,7 @@ def embed(texts: tuple[str, ...], as_json: bool, wait: float, **given: Any) -> N
 @field_flags(RerankFields, [*_SHARED_FLAGS, "top_n", "max_tokens_per_doc"])
 @json_flag
 @_wait_flag
+@model_flag
 @settings_flags(ClientSettings)
 def rerank(
     query: str, documents: tuple[str, ...], as_json: bool, wait: float, **given: Any

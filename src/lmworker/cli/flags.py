@@ -17,6 +17,7 @@ Kind = TypeVar("Kind", bound=ClientSettings)
 
 _CONFIG = click.option("--config", type=Path, metavar="FILE", help="A TOML file of settings.")
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+model_flag = click.option("--model", help="A model's name, in place of --queue.")
 
 
 class _Json(click.ParamType):  # type: ignore[type-arg]

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from lmworker.cli.flags import json_flag, settings_flags, take_settings
+from lmworker.cli.model_commands import names_table
 from lmworker.cli.tables import table
 from lmworker.errors import ConfigError, Unavailable
 from lmworker.fleet.doctor import diagnoses
@@ -28,7 +29,7 @@ _FOR_METRICS = {"workers": {"__all__": {"counters", "histograms"}}}
 @json_flag
 @settings_flags(ClientSettings)
 def status(watch: bool, as_json: bool, **given: Any) -> None:
-    """Show every worker and queue, and warn of what needs seeing to."""
+    """Show every worker, queue, name and adapter, and warn of what needs seeing to."""
     settings = take_settings(ClientSettings, given)
     connection = Connection(settings.redis_url, settings.key_prefix, patience=0)
     while True:
@@ -91,12 +92,27 @@ def _tables(fleet: FleetStatus, own_queue: str) -> str:
         use = "-" if each.kv_usage is None else f"{each.kv_usage:.0%}"
         load = [f"{each.running}/{each.capacity}", use, f"{each.tokens_per_second:.1f}"]
         workers.append([each.name, each.queue, each.state, each.model, each.location, *load])
-    queues = [["QUEUE", "WORKERS", "WAITING", "TEXT TASKS", "OLDEST WAIT"]]
+    queues = [["QUEUE", "WORKERS", "WAITING", "TEXT TASKS", "OLDEST WAIT", "NEEDS"]]
     for queue in fleet.queues:
         counts = [len(fleet.on(queue.name)), queue.depth, queue.text_depth]
         if any(counts) or queue.name == own_queue:
             wait = f"{queue.oldest_wait_seconds:.0f} s" if queue.depth else "-"
-            queues.append([queue.name, *map(str, counts), wait])
+            queues.append([queue.name, *map(str, counts), wait, str(queue.workers_needed)])
     warnings = "\n".join(click.style(f"Warning: {text}.", "yellow") for text in fleet.warnings())
-    parts = [table(workers) if fleet.workers else "No workers.", table(queues), warnings]
+    parts = [table(workers) if fleet.workers else "No workers.", table(queues)]
+    parts += [names_table(fleet), _sleeping_table(fleet), _adapters_table(fleet), warnings]
     return "\n\n".join(filter(None, parts))
+
+
+def _sleeping_table(fleet: FleetStatus) -> str:
+    rows = [[each.name, each.queue, each.state, each.host] for each in fleet.sleeping]
+    return table([["SLEEPING MODEL", "QUEUE", "STATE", "HOST"], *rows]) if rows else ""
+
+
+def _adapters_table(fleet: FleetStatus) -> str:
+    found = sorted({(each.queue, name) for each in fleet.workers for name in each.adapters})
+    rows: list[list[object]] = [["ADAPTER", "QUEUE", "WORKERS", "LOADED IN"]]
+    for queue, name in found:
+        holders = [each.adapters[name] for each in fleet.on(queue) if name in each.adapters]
+        rows.append([name, queue, len(holders), sum(holders)])
+    return table(rows) if found else ""

@@ -20,7 +20,7 @@ CHAT_FLAGS = ("primer", "tools", "reasoning_effort", "template_kwargs", "max_ima
 GENERATE_FLAGS = (
     *SamplingFields.__annotations__,
     *(*CHAT_FLAGS, "tool_choice", *CONSTRAINTS, "logprobs"),
-    *("timeout", "metadata", "cache", "cache_trim_tokens", "cache_salt"),
+    *("timeout", "metadata", "cache", "cache_trim_tokens", "cache_salt", "adapter"),
 )
 
 

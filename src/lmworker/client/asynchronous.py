@@ -189,7 +189,9 @@ class AsyncClient:
         self._jobs = Jobs(chosen)
         self._presence = Presence(chosen)
 
-    async def generate(self, **fields: Unpack[EnqueueFields]) -> AsyncJob:
+    async def generate(
+        self, *, model: str | None = None, **fields: Unpack[EnqueueFields]
+    ) -> AsyncJob:
         """Enqueue a job, and return its handle without waiting for a worker.
 
             job = await client.generate(messages=[{"role": "user", "content": "Hi"}])
@@ -197,18 +199,23 @@ class AsyncClient:
         What only a worker can find wrong, such as a prompt that is too long, fails the job.
 
         Args:
+            model: A model's name, or `NAME:ADAPTER`, in place of this client's queue. Until the job
+                starts, it follows that name to any queue.
             **fields: `prompt` or `messages`, and any other field of the `generate` task, such as
                 `max_tokens`. Also the options `job_id`, `priority`, `expires` and `unread_timeout`.
 
         Raises:
             InvalidRequest: a field is unknown, missing or wrong.
             TooLarge: the request is past a limit, such as `max_request_bytes`.
+            NotFound: `model` is not known.
             Conflict: `job_id` belongs to another request or queue.
             QueueFull: the tenant has `max_queue_length` jobs waiting.
             QuotaExceeded: the job is past one of its tenant's limits.
             Unavailable: Redis is full, or is out of reach for longer than `redis_wait`.
         """
-        job_id = await self._connection.run(operations.enqueue(self._jobs, fields))
+        job_id = await self._connection.run(
+            operations.enqueue(self._jobs, {**fields, "model": model})
+        )
         return AsyncJob(self._connection, self._jobs, self._presence, job_id)
 
     async def job(self, job_id: str, wait: float = 0) -> AsyncJob:
@@ -320,6 +327,7 @@ class AsyncClient:
     async def embed(
         self,
         *,
+        model: str | None = None,
         timeout: float | None = encoding_call.TIMEOUT,
         priority: int | None = None,
         **fields: Unpack[EmbedFields],
@@ -331,6 +339,7 @@ class AsyncClient:
         A long list is sent as jobs of 512 texts, which all the queue's workers share.
 
         Args:
+            model: A model's name, in place of this client's queue.
             timeout: Seconds to wait for each of those jobs, or None for no limit.
             priority: 0 is first and 9 is last. A bulk job has 6 at best.
             **fields: `input`, and any of `truncate`, `prompt_name`, `dimensions`, `normalize` and
@@ -349,7 +358,9 @@ class AsyncClient:
         """
         if "encoding_format" in fields:
             raise InvalidRequest("the client always gives floats", field="encoding_format")
-        packed: PackedVectors = await self._encode(task_table.EMBED, fields, priority, timeout)
+        packed: PackedVectors = await self._encode(
+            task_table.EMBED, model, fields, priority, timeout
+        )
         return (
             packed.unpacked()
             if len(packed.vectors) <= _QUICK_VECTORS
@@ -359,6 +370,7 @@ class AsyncClient:
     async def rerank(
         self,
         *,
+        model: str | None = None,
         timeout: float | None = encoding_call.TIMEOUT,
         priority: int | None = None,
         **fields: Unpack[RerankFields],
@@ -366,6 +378,7 @@ class AsyncClient:
         """Return the documents' indices and scores, with the best answer to the query first.
 
         Args:
+            model: A model's name, in place of this client's queue.
             timeout: Seconds to wait for a worker's reply, or None for no limit.
             priority: 0 is first and 9 is last.
             **fields: `query`, `documents`, and any other field of the `rerank` task, such as
@@ -374,15 +387,22 @@ class AsyncClient:
         Raises:
             Error: any error of `embed`. `Unsupported` means that the model is not a cross-encoder.
         """
-        result: RerankResult = await self._encode(task_table.RERANK, fields, priority, timeout)
+        result: RerankResult = await self._encode(
+            task_table.RERANK, model, fields, priority, timeout
+        )
         return result
 
     async def render(
-        self, *, timeout: float | None = TEXT_TIMEOUT, **fields: Unpack[RenderFields]
+        self,
+        *,
+        model: str | None = None,
+        timeout: float | None = TEXT_TIMEOUT,
+        **fields: Unpack[RenderFields],
     ) -> results.RenderResult:
         """Return the prompt that `generate` would run for a conversation.
 
         Args:
+            model: A model's name, in place of this client's queue.
             timeout: Seconds to wait for a worker's reply, or None for no limit.
             **fields: `messages`, and any other field of the `render` task, such as `tools`.
 
@@ -394,14 +414,19 @@ class AsyncClient:
             WaitTimeout: no worker answered within `timeout`.
             Unavailable: Redis is out of reach for longer than `redis_wait`.
         """
-        return await self._call(task_table.RENDER, fields, timeout)
+        return await self._call(task_table.RENDER, model, fields, timeout)
 
     async def tokenize(
-        self, *, timeout: float | None = TEXT_TIMEOUT, **fields: Unpack[TokenizeFields]
+        self,
+        *,
+        model: str | None = None,
+        timeout: float | None = TEXT_TIMEOUT,
+        **fields: Unpack[TokenizeFields],
     ) -> results.TokenizeResult:
         """Return the token ids of a text or of a conversation.
 
         Args:
+            model: A model's name, in place of this client's queue.
             timeout: Seconds to wait for a worker's reply, or None for no limit.
             **fields: `text` or `messages`, and any other field of the `tokenize` task.
 
@@ -413,13 +438,14 @@ class AsyncClient:
             WaitTimeout: no worker answered within `timeout`.
             Unavailable: Redis is out of reach for longer than `redis_wait`.
         """
-        return await self._call(task_table.TOKENIZE, fields, timeout)
+        return await self._call(task_table.TOKENIZE, model, fields, timeout)
 
     async def detokenize(
         self,
         token_ids: list[int],
         *,
         skip_special_tokens: bool = False,
+        model: str | None = None,
         timeout: float | None = TEXT_TIMEOUT,
     ) -> results.DetokenizeResult:
         """Return the text of some token ids.
@@ -427,6 +453,7 @@ class AsyncClient:
         Args:
             token_ids: Ids from the model's vocabulary.
             skip_special_tokens: Leave out special tokens, such as the end token.
+            model: A model's name, in place of this client's queue.
             timeout: Seconds to wait for a worker's reply, or None for no limit.
 
         Raises:
@@ -437,12 +464,15 @@ class AsyncClient:
             Unavailable: Redis is out of reach for longer than `redis_wait`.
         """
         fields = {"token_ids": token_ids, "skip_special_tokens": skip_special_tokens}
-        return await self._call(task_table.DETOKENIZE, fields, timeout)
+        return await self._call(task_table.DETOKENIZE, model, fields, timeout)
 
-    async def capabilities(self, *, timeout: float | None = TEXT_TIMEOUT) -> results.Capabilities:
+    async def capabilities(
+        self, *, model: str | None = None, timeout: float | None = TEXT_TIMEOUT
+    ) -> results.Capabilities:
         """Return which model the queue's workers serve, and which fields they honour.
 
         Args:
+            model: A model's name, in place of this client's queue.
             timeout: Seconds to wait for a worker's reply, or None for no limit.
 
         Raises:
@@ -450,14 +480,19 @@ class AsyncClient:
             WaitTimeout: no worker answered within `timeout`.
             Unavailable: Redis is out of reach for longer than `redis_wait`.
         """
-        return await self._call(task_table.CAPABILITIES, {}, timeout)
+        return await self._call(task_table.CAPABILITIES, model, {}, timeout)
 
     async def cache_prefill(
-        self, *, timeout: float | None = PREFILL_TIMEOUT, **fields: Unpack[CachePrefillFields]
+        self,
+        *,
+        model: str | None = None,
+        timeout: float | None = PREFILL_TIMEOUT,
+        **fields: Unpack[CachePrefillFields],
     ) -> results.CachePrefillResult:
         """Compute a prefix once, and save it under a name for `generate(cache=name)`.
 
         Args:
+            model: A model's name, in place of this client's queue.
             timeout: Seconds to wait until it is saved, or None for no limit.
             **fields: `name`, `prompt` or `messages`, and any other field of the `cache_prefill`
                 task.
@@ -472,7 +507,7 @@ class AsyncClient:
             WaitTimeout: no worker answered within `timeout`.
             Unavailable: the worker cannot write to `cache_dir`, or Redis is out of reach.
         """
-        return await self._call(task_table.CACHE_PREFILL, fields, timeout)
+        return await self._call(task_table.CACHE_PREFILL, model, fields, timeout)
 
     async def close(self) -> None:
         """Close this event loop's connections. Jobs go on."""
@@ -488,11 +523,20 @@ class AsyncClient:
         await self.close()
 
     async def _encode(
-        self, task: Task[Any], fields: Any, priority: int | None, timeout: float | None
+        self,
+        task: Task[Any],
+        model: str | None,
+        fields: Any,
+        priority: int | None,
+        timeout: float | None,
     ) -> Any:
-        call = EncodingCall(self._jobs, task, {**fields, "priority": priority}, timeout)
+        call = EncodingCall(
+            self._jobs, task, {**fields, "model": model, "priority": priority}, timeout
+        )
         return await call.run_async(self._connection)
 
-    async def _call(self, task: Task[Result], fields: Any, timeout: float | None) -> Result:
-        op = operations.call(self._jobs, task, fields, timeout)
+    async def _call(
+        self, task: Task[Result], model: str | None, fields: Any, timeout: float | None
+    ) -> Result:
+        op = operations.call(self._jobs, task, {**fields, "model": model}, timeout)
         return await self._connection.run(op, timeout)

@@ -188,7 +188,7 @@ class Client:
         self._jobs = Jobs(chosen)
         self._presence = Presence(chosen)
 
-    def generate(self, **fields: Unpack[EnqueueFields]) -> Job:
+    def generate(self, *, model: str | None = None, **fields: Unpack[EnqueueFields]) -> Job:
         """Enqueue a job, and return its handle without waiting for a worker.
 
             job = client.generate(messages=[{"role": "user", "content": "Hi"}])
@@ -196,18 +196,21 @@ class Client:
         What only a worker can find wrong, such as a prompt that is too long, fails the job.
 
         Args:
+            model: A model's name, or `NAME:ADAPTER`, in place of this client's queue. Until the job
+                starts, it follows that name to any queue.
             **fields: `prompt` or `messages`, and any other field of the `generate` task, such as
                 `max_tokens`. Also the options `job_id`, `priority`, `expires` and `unread_timeout`.
 
         Raises:
             InvalidRequest: a field is unknown, missing or wrong.
             TooLarge: the request is past a limit, such as `max_request_bytes`.
+            NotFound: `model` is not known.
             Conflict: `job_id` belongs to another request or queue.
             QueueFull: the tenant has `max_queue_length` jobs waiting.
             QuotaExceeded: the job is past one of its tenant's limits.
             Unavailable: Redis is full, or is out of reach for longer than `redis_wait`.
         """
-        job_id = self._connection.run(operations.enqueue(self._jobs, fields))
+        job_id = self._connection.run(operations.enqueue(self._jobs, {**fields, "model": model}))
         return Job(self._connection, self._jobs, self._presence, job_id)
 
     def job(self, job_id: str, wait: float = 0) -> Job:
@@ -319,6 +322,7 @@ class Client:
     def embed(
         self,
         *,
+        model: str | None = None,
         timeout: float | None = encoding_call.TIMEOUT,
         priority: int | None = None,
         **fields: Unpack[EmbedFields],
@@ -330,6 +334,7 @@ class Client:
         A long list is sent as jobs of 512 texts, which all the queue's workers share.
 
         Args:
+            model: A model's name, in place of this client's queue.
             timeout: Seconds to wait for each of those jobs, or None for no limit.
             priority: 0 is first and 9 is last. A bulk job has 6 at best.
             **fields: `input`, and any of `truncate`, `prompt_name`, `dimensions`, `normalize` and
@@ -348,12 +353,13 @@ class Client:
         """
         if "encoding_format" in fields:
             raise InvalidRequest("the client always gives floats", field="encoding_format")
-        packed: PackedVectors = self._encode(task_table.EMBED, fields, priority, timeout)
+        packed: PackedVectors = self._encode(task_table.EMBED, model, fields, priority, timeout)
         return packed.unpacked()
 
     def rerank(
         self,
         *,
+        model: str | None = None,
         timeout: float | None = encoding_call.TIMEOUT,
         priority: int | None = None,
         **fields: Unpack[RerankFields],
@@ -361,6 +367,7 @@ class Client:
         """Return the documents' indices and scores, with the best answer to the query first.
 
         Args:
+            model: A model's name, in place of this client's queue.
             timeout: Seconds to wait for a worker's reply, or None for no limit.
             priority: 0 is first and 9 is last.
             **fields: `query`, `documents`, and any other field of the `rerank` task, such as
@@ -369,15 +376,20 @@ class Client:
         Raises:
             Error: any error of `embed`. `Unsupported` means that the model is not a cross-encoder.
         """
-        result: RerankResult = self._encode(task_table.RERANK, fields, priority, timeout)
+        result: RerankResult = self._encode(task_table.RERANK, model, fields, priority, timeout)
         return result
 
     def render(
-        self, *, timeout: float | None = TEXT_TIMEOUT, **fields: Unpack[RenderFields]
+        self,
+        *,
+        model: str | None = None,
+        timeout: float | None = TEXT_TIMEOUT,
+        **fields: Unpack[RenderFields],
     ) -> RenderResult:
         """Return the prompt that `generate` would run for a conversation.
 
         Args:
+            model: A model's name, in place of this client's queue.
             timeout: Seconds to wait for a worker's reply, or None for no limit.
             **fields: `messages`, and any other field of the `render` task, such as `tools`.
 
@@ -389,14 +401,19 @@ class Client:
             WaitTimeout: no worker answered within `timeout`.
             Unavailable: Redis is out of reach for longer than `redis_wait`.
         """
-        return self._call(task_table.RENDER, fields, timeout)
+        return self._call(task_table.RENDER, model, fields, timeout)
 
     def tokenize(
-        self, *, timeout: float | None = TEXT_TIMEOUT, **fields: Unpack[TokenizeFields]
+        self,
+        *,
+        model: str | None = None,
+        timeout: float | None = TEXT_TIMEOUT,
+        **fields: Unpack[TokenizeFields],
     ) -> TokenizeResult:
         """Return the token ids of a text or of a conversation.
 
         Args:
+            model: A model's name, in place of this client's queue.
             timeout: Seconds to wait for a worker's reply, or None for no limit.
             **fields: `text` or `messages`, and any other field of the `tokenize` task.
 
@@ -408,13 +425,14 @@ class Client:
             WaitTimeout: no worker answered within `timeout`.
             Unavailable: Redis is out of reach for longer than `redis_wait`.
         """
-        return self._call(task_table.TOKENIZE, fields, timeout)
+        return self._call(task_table.TOKENIZE, model, fields, timeout)
 
     def detokenize(
         self,
         token_ids: list[int],
         *,
         skip_special_tokens: bool = False,
+        model: str | None = None,
         timeout: float | None = TEXT_TIMEOUT,
     ) -> DetokenizeResult:
         """Return the text of some token ids.
@@ -422,6 +440,7 @@ class Client:
         Args:
             token_ids: Ids from the model's vocabulary.
             skip_special_tokens: Leave out special tokens, such as the end token.
+            model: A model's name, in place of this client's queue.
             timeout: Seconds to wait for a worker's reply, or None for no limit.
 
         Raises:
@@ -432,12 +451,15 @@ class Client:
             Unavailable: Redis is out of reach for longer than `redis_wait`.
         """
         fields = {"token_ids": token_ids, "skip_special_tokens": skip_special_tokens}
-        return self._call(task_table.DETOKENIZE, fields, timeout)
+        return self._call(task_table.DETOKENIZE, model, fields, timeout)
 
-    def capabilities(self, *, timeout: float | None = TEXT_TIMEOUT) -> Capabilities:
+    def capabilities(
+        self, *, model: str | None = None, timeout: float | None = TEXT_TIMEOUT
+    ) -> Capabilities:
         """Return which model the queue's workers serve, and which fields they honour.
 
         Args:
+            model: A model's name, in place of this client's queue.
             timeout: Seconds to wait for a worker's reply, or None for no limit.
 
         Raises:
@@ -445,14 +467,19 @@ class Client:
             WaitTimeout: no worker answered within `timeout`.
             Unavailable: Redis is out of reach for longer than `redis_wait`.
         """
-        return self._call(task_table.CAPABILITIES, {}, timeout)
+        return self._call(task_table.CAPABILITIES, model, {}, timeout)
 
     def cache_prefill(
-        self, *, timeout: float | None = PREFILL_TIMEOUT, **fields: Unpack[CachePrefillFields]
+        self,
+        *,
+        model: str | None = None,
+        timeout: float | None = PREFILL_TIMEOUT,
+        **fields: Unpack[CachePrefillFields],
     ) -> CachePrefillResult:
         """Compute a prefix once, and save it under a name for `generate(cache=name)`.
 
         Args:
+            model: A model's name, in place of this client's queue.
             timeout: Seconds to wait until it is saved, or None for no limit.
             **fields: `name`, `prompt` or `messages`, and any other field of the `cache_prefill`
                 task.
@@ -467,7 +494,7 @@ class Client:
             WaitTimeout: no worker answered within `timeout`.
             Unavailable: the worker cannot write to `cache_dir`, or Redis is out of reach.
         """
-        return self._call(task_table.CACHE_PREFILL, fields, timeout)
+        return self._call(task_table.CACHE_PREFILL, model, fields, timeout)
 
     def close(self) -> None:
         """Close the connections. Jobs go on."""
@@ -481,11 +508,20 @@ class Client:
         self.close()
 
     def _encode(
-        self, task: Task[Any], fields: Any, priority: int | None, timeout: float | None
+        self,
+        task: Task[Any],
+        model: str | None,
+        fields: Any,
+        priority: int | None,
+        timeout: float | None,
     ) -> Any:
-        call = EncodingCall(self._jobs, task, {**fields, "priority": priority}, timeout)
+        call = EncodingCall(
+            self._jobs, task, {**fields, "model": model, "priority": priority}, timeout
+        )
         return call.run(self._connection)
 
-    def _call(self, task: Task[Result], fields: Any, timeout: float | None) -> Result:
-        op = operations.call(self._jobs, task, fields, timeout)
+    def _call(
+        self, task: Task[Result], model: str | None, fields: Any, timeout: float | None
+    ) -> Result:
+        op = operations.call(self._jobs, task, {**fields, "model": model}, timeout)
         return self._connection.run(op, timeout)

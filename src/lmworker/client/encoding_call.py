@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from lmworker.errors import Error
+from lmworker.client.operations import routed
+from lmworker.errors import Error, NotFound
 from lmworker.journal import reader
 from lmworker.journal.jobs import Jobs
 from lmworker.journal.record import read_encoded
 from lmworker.protocol import encodings
 from lmworker.protocol.encodings import Encoded, PackedVectors
+from lmworker.protocol.names import lot_of
 from lmworker.protocol.requests import EnqueueOptions
 from lmworker.protocol.results import Reply
 from lmworker.protocol.task_table import Task
@@ -35,6 +37,10 @@ class _Sent(NamedTuple):
     first_text: int
 
 
+class _NameHasMoved(Exception):
+    """Two models' vectors cannot be compared, so the whole list must go to the new one."""
+
+
 class EncodingCall:
     """If it fails or is interrupted, it stops its jobs."""
 
@@ -48,6 +54,9 @@ class EncodingCall:
         self._timeout = timeout
         self._sent = deque[_Sent]()
         self._results: list[Any] = []
+        self._lot = lot_of(uuid.uuid4().hex)
+        self._may_be_mixed = False
+        self._queues: set[str | None] = set()
 
     def run(self, connection: Connection) -> Encoded:
         """The outcome for all the texts."""
@@ -66,30 +75,46 @@ class EncodingCall:
                 await connection.run(self._abandon(), timeout=0)
 
     def _result(self) -> Op[Encoded]:
+        self._jobs, given = yield from routed(self._jobs, self._given, self._task)
         settings = self._jobs.settings
-        fields = {"retention": _RETENTION, **self._given}
+        fields = {"retention": _RETENTION, **given}
         if not is_small(fields):
             yield LongWork()
         options = validate(EnqueueOptions, {"priority": fields.pop("priority", None)}, settings)
         request = validate(self._task.request, fields, settings)
         options = encodings.at_bulk_priority(options, request)
-        for first_text, part in _parts(request):
-            yield from self._send(first_text, part, options)
-        while self._sent:
-            yield from self._collect()
-        return _joined(self._results)
+        parts = _parts(request)
+        self._may_be_mixed = self._jobs.name is not None and len(parts) > 1
+        while True:
+            try:
+                for first_text, part in parts:
+                    yield from self._send(first_text, part, options)
+                while self._sent:
+                    yield from self._collect()
+            except _NameHasMoved:
+                yield from self._abandon()
+                self._results.clear()
+                self._queues.clear()
+            else:
+                return _joined(self._results)
 
     def _abandon(self) -> Op[None]:
+        """A running job is cancelled and not erased, so that its worker can count its tokens."""
         while self._sent:
-            yield from self._jobs.forget(self._sent.pop().job_id)
+            job_id = self._sent.pop().job_id
+            standings = yield from self._jobs.survey([job_id])
+            with suppress(NotFound):
+                if standings[job_id] != "held" or not (yield from self._jobs.cancel(job_id)):
+                    yield from self._jobs.forget(job_id)
 
     def _send(self, first_text: int, part: Mapping[str, Any], options: EnqueueOptions) -> Op[None]:
         if len(self._sent) >= _JOBS_AT_ONCE:
             yield from self._collect()
         while True:
-            self._sent.append(_Sent(uuid.uuid4().hex, first_text))
+            job_id = uuid.uuid4().hex
+            self._sent.append(_Sent(job_id, first_text))
             try:
-                yield from self._jobs.enqueue(self._sent[-1].job_id, part, options, task=self._task)
+                yield from self._jobs.enqueue(job_id, part, options, task=self._task, lot=self._lot)
             except Error as refusal:
                 self._sent.pop()
                 if not (self._sent and is_passing(refusal)):
@@ -105,6 +130,10 @@ class EncodingCall:
             self._results.append(read_encoded(outcome))
         except Error as error:
             raise _renumbered(error, first_text) from None
+        if self._may_be_mixed:
+            self._queues.add((yield from self._jobs.queue_of(job_id)))
+            if len(self._queues) > 1:
+                raise _NameHasMoved
         yield from self._jobs.forget(job_id)
         self._sent.popleft()
 

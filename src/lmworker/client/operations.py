@@ -4,18 +4,33 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from lmworker.journal import calls, reader
+from lmworker.journal import calls, reader, worker_registry
 from lmworker.journal.jobs import Jobs, Origin
 from lmworker.journal.record import read_outcome
 from lmworker.protocol import requests, results
 from lmworker.protocol.encodings import at_bulk_priority
 from lmworker.protocol.events import ChunkEvent, ErrorEvent, Event
+from lmworker.protocol.names import Target
 from lmworker.protocol.task_table import GENERATE, Result, Task
 from lmworker.protocol.validation import is_small, validate
 from lmworker.transport.steps import LongWork, Op
 
 TEXT_TIMEOUT = 60.0
 PREFILL_TIMEOUT = 600.0
+
+
+def routed(
+    jobs: Jobs, given: Mapping[str, Any], task: Task[results.Reply]
+) -> Op[tuple[Jobs, dict[str, Any]]]:
+    """Where a request goes, and its fields without `model`, which may be a `Target` already."""
+    fields = dict(given)
+    target = fields.pop("model", None)
+    if target is None:
+        return jobs, fields
+    if not isinstance(target, Target):
+        target = yield from worker_registry.find(jobs.settings, target)
+    # An adapter changes no token, so a text task has no use for one.
+    return jobs.at(target), fields if task.queue == "text" else target.with_adapter(fields)
 
 
 def enqueue(
@@ -25,7 +40,7 @@ def enqueue(
     task: Task[results.Reply] = GENERATE,
 ) -> Op[str]:
     """Enqueue a job, and return its id."""
-    fields = dict(given)
+    jobs, fields = yield from routed(jobs, given, task)
     if not is_small(fields):
         yield LongWork()
     chosen = {name: fields.pop(name, None) for name in requests.EnqueueOptions.__annotations__}
@@ -67,10 +82,11 @@ def call_for_json(
     jobs: Jobs, task: Task[Result], given: Mapping[str, Any], timeout: float | None
 ) -> Op[Any]:
     """Run any task but generate, and return its result as JSON values, with no validation."""
-    if not is_small(given):
+    jobs, fields = yield from routed(jobs, given, task)
+    if not is_small(fields):
         yield LongWork()
-    request = validate(task.request, given, jobs.settings, read_files=True)
-    return (yield from calls.call(jobs.settings, task.celery_name, request, timeout))
+    request = validate(task.request, fields, jobs.settings, read_files=True)
+    return (yield from calls.call(jobs, task.celery_name, request, timeout))
 
 
 def result(job_reader: reader.Reader, timeout: float | None) -> Op[results.GenerateResult]:

@@ -1,7 +1,6 @@
-"""A client of every queue at once, which finds a model's queue from the live workers."""
+"""A client of every queue at once, which finds a model's queue by its name or its workers."""
 
 import asyncio
-import functools
 import math
 import time
 from collections.abc import Mapping
@@ -9,12 +8,13 @@ from typing import Any
 
 from lmworker.client import encoding_call, operations
 from lmworker.client.asynchronous import AsyncJob
-from lmworker.errors import InvalidRequest, Unavailable
+from lmworker.errors import Unavailable
 from lmworker.journal import worker_registry
 from lmworker.journal.jobs import Jobs, Origin
 from lmworker.journal.presence import Presence
 from lmworker.journal.record import read_any_outcome
 from lmworker.protocol.encodings import Encoded
+from lmworker.protocol.names import Target, checked_model, split_model
 from lmworker.protocol.reports import FleetStatus
 from lmworker.protocol.results import GenerateResult, Reply
 from lmworker.protocol.task_table import GENERATE, Task
@@ -25,10 +25,6 @@ _FRESH_SECONDS = 1
 _RETURN_SECONDS = 5
 """Workers' reports lapse in an outage of Redis. This long after it, they are all back."""
 _RETRY_SECONDS = 0.25
-
-
-class NoWorkers(Unavailable):
-    """No worker is up, so nothing says which queue serves a model."""
 
 
 class Router:
@@ -43,10 +39,11 @@ class Router:
         self.connection = AsyncConnection(
             settings.redis_url, settings.key_prefix, settings.redis_wait
         )
-        self._jobs = functools.cache(lambda name: Jobs(settings.model_copy(update={"queue": name})))
+        self._jobs = Jobs(settings)
         self._presence = Presence(settings)
         self._fleet = FleetStatus(workers=[], queues=[])
         self._models: dict[str, str] = {}
+        self._targets: dict[str, Target] = {}
         self._seen = -math.inf
         self._missed_at: dict[str, float] = {}
         """When each model or queue that has had a worker was first found without one."""
@@ -54,7 +51,7 @@ class Router:
         self._looking: asyncio.Task[None] | None = None
 
     async def models(self, since: float | None = None) -> dict[str, str]:
-        """Return the queue of each model that has a worker.
+        """Return the queue of each name, and of each other model that has a worker.
 
         Args:
             since: The answer is no older than this `time.monotonic`. By default, a second ago.
@@ -69,35 +66,33 @@ class Router:
             await asyncio.shield(self._looking)  # others may be waiting for the same look
         return self._models
 
-    async def queue_for(self, model: Any) -> str:
-        """Return the queue that serves a model.
+    async def find(self, model: Any) -> Target:
+        """Return where a model's requests go.
 
-        A model that has just gone missing gets a few seconds to come back, as does any model
-        just after an outage of Redis.
+        A model with no name that has just gone missing gets a few seconds to come back, as does
+        any model just after an outage of Redis.
 
         Args:
-            model: The name of a model or of its queue, or None for the queue of the settings.
+            model: A name, a worker's model or a queue, with any `:ADAPTER`. None is the queue of
+                the settings.
 
         Raises:
             InvalidRequest: `model` is not a string.
-            NoWorkers: no worker is up.
-            NotFound: the workers that are up serve other models.
+            NoWorkers: no worker is up, and no name is known.
+            NotFound: there are only other models.
             Unavailable: Redis is out of reach for longer than `redis_wait`.
         """
         if model is None:
-            return self.settings.queue
-        if not isinstance(model, str):
-            raise InvalidRequest("should be a string", field="model")
-        models = await self.models()
-        if model not in _names(models):
-            models = await self.models(since=time.monotonic())
-        while model not in _names(models) and self._may_return(model):
+            return Target(self.settings.queue)
+        checked_model(model)
+        await self.models()
+        if not split_model(model, self._targets):
+            await self.models(since=time.monotonic())
+        while not split_model(model, self._targets) and self._may_return(model):
             since = time.monotonic()
             await asyncio.sleep(_RETRY_SECONDS)
-            models = await self.models(since)
-        if not models:
-            raise NoWorkers("no worker is up, so none is served", field="model")
-        return self._fleet.queue_for(model, self.settings.queue)
+            await self.models(since)
+        return self._fleet.find(model, self.settings.queue)
 
     async def fleet(self) -> FleetStatus:
         """Return the workers as they were a second ago at most.
@@ -114,11 +109,11 @@ class Router:
         Args:
             job_id: The job's `id`.
         """
-        return AsyncJob(self.connection, self._jobs(self.settings.queue), self._presence, job_id)
+        return AsyncJob(self.connection, self._jobs, self._presence, job_id)
 
     async def generate(
         self,
-        queue: str,
+        target: Target,
         fields: Mapping[str, Any],
         origin: Origin | None = None,
         task: Task[Reply] = GENERATE,
@@ -126,7 +121,7 @@ class Router:
         """Enqueue a job, and return its handle without waiting for a worker.
 
         Args:
-            queue: From `queue_for`.
+            target: From `find`.
             fields: The arguments of `AsyncClient.generate`.
             origin: What to keep in the job's record.
             task: Another of `JOBS`, with its own fields. Read its job with `outcome`.
@@ -135,7 +130,7 @@ class Router:
             Error: any error of `AsyncClient.generate`.
         """
         job_id = await self.connection.run(
-            operations.enqueue(self._jobs(queue), fields, origin, task)
+            operations.enqueue(self._jobs, {**fields, "model": target}, origin, task)
         )
         return self.job(job_id)
 
@@ -151,25 +146,26 @@ class Router:
         with job._reader() as reader:
             return read_any_outcome(await self.connection.run(reader.outcome(None)))
 
-    async def encode(self, queue: str, task: Task[Reply], fields: Mapping[str, Any]) -> Encoded:
+    async def encode(self, target: Target, task: Task[Reply], fields: Mapping[str, Any]) -> Encoded:
         """Run `embed` or `rerank`. Cancelling this stops its jobs.
 
         Args:
-            queue: From `queue_for`.
+            target: From `find`.
             task: One of the two.
             fields: That task's fields, and any `priority`.
 
         Raises:
             Error: any error of `AsyncClient.embed`.
         """
-        call = encoding_call.EncodingCall(self._jobs(queue), task, fields, encoding_call.TIMEOUT)
+        routed = {**fields, "model": target}
+        call = encoding_call.EncodingCall(self._jobs, task, routed, encoding_call.TIMEOUT)
         return await call.run_async(self.connection)
 
-    async def call(self, queue: str, task: Task[Reply], fields: Mapping[str, Any]) -> Any:
+    async def call(self, target: Target, task: Task[Reply], fields: Mapping[str, Any]) -> Any:
         """Run a task that needs no forward pass, and return its result as JSON values.
 
         Args:
-            queue: From `queue_for`.
+            target: From `find`.
             task: One of `TEXT_TASKS`.
             fields: That task's fields.
 
@@ -177,11 +173,13 @@ class Router:
             WaitTimeout: no worker answered within 60 s.
             Error: any other error of the `AsyncClient` method of that name.
         """
-        op = operations.call_for_json(self._jobs(queue), task, fields, operations.TEXT_TIMEOUT)
+        routed = {**fields, "model": target}
+        op = operations.call_for_json(self._jobs, task, routed, operations.TEXT_TIMEOUT)
         return await self.connection.run(op)
 
     def _may_return(self, model: str) -> bool:
-        missed_at = self._missed_at.get(model, -math.inf)
+        parts = split_model(model, self._missed_at)
+        missed_at = self._missed_at[parts[0]] if parts else -math.inf
         return time.monotonic() < max(missed_at, self._outage_ended_at) + _RETURN_SECONDS
 
     async def _look(self) -> None:
@@ -196,13 +194,10 @@ class Router:
         now = time.monotonic()
         if was_away:
             self._outage_ended_at = now
-        models = fleet.queues_by_model(self.settings.queue)
-        for name in _names(self._models) - _names(models):
+        targets = fleet.targets(self.settings.queue)
+        for name in self._targets.keys() - targets.keys():
             self._missed_at[name] = now
         self._fleet = fleet
-        self._models = models
+        self._targets = targets
+        self._models = fleet.listed(self.settings.queue)
         self._seen = began
-
-
-def _names(models: dict[str, str]) -> set[str]:
-    return {*models, *models.values()}

@@ -23,6 +23,8 @@ class Allocation(NamedTuple):
     settings: dict[str, Any]
     environment: dict[str, str] = {}  # noqa: RUF012
     cpus: tuple[int, ...] = ()
+    gpus: tuple[str, ...] = ()
+    """Their UUIDs."""
 
     def name(self, settings: UpSettings) -> str:
         """The worker's name. It stays the same across restarts, so monitors keep one row for it."""
@@ -46,9 +48,9 @@ def allocate(settings: UpSettings) -> list[Allocation]:
     for group in groups[:count]:
         visible, device = gpu_claims.pinned(group)
         label = "gpu" + "-".join(str(gpu.number) for gpu in group)
-        found.append(
-            Allocation(label, {"device": device, "gpus_per_worker": 1}, {gpus.VISIBLE: visible})
-        )
+        own = {"device": device, "gpus_per_worker": 1}
+        uuids = tuple(gpu.uuid for gpu in group)
+        found.append(Allocation(label, own, {gpus.VISIBLE: visible}, gpus=uuids))
     return found
 
 

@@ -23,6 +23,13 @@ def diagnoses(settings: UpSettings) -> Iterator[Diagnosis]:
     if "redis_url" not in settings.model_fields_set:
         settings = settings.model_copy(update={"redis_url": settings.local_redis_url})
     yield from redis_diagnoses(settings)
+    for model in settings.each_model():
+        if settings.models:
+            yield Diagnosis("Name", "ok", f"{model.model_name} is on the queue {model.queue}")
+        yield from _model_diagnoses(model)
+
+
+def _model_diagnoses(settings: UpSettings) -> Iterator[Diagnosis]:
     try:
         from lmworker.runtime.preflight import doctor, gpu_count
 

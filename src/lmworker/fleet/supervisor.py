@@ -1,6 +1,7 @@
 """Keeps processes running, and stops them in order."""
 
 import logging
+import math
 import os
 import signal
 import subprocess
@@ -39,6 +40,10 @@ class Member(ExitStack):
     is_needed: Callable[[], bool] = lambda: True
     process: "subprocess.Popen[bytes] | None" = field(default=None, init=False)
     has_given_up: bool = field(default=False, init=False)
+    is_wanted: bool = field(default=True, init=False)
+    has_crashed: bool = field(default=False, init=False)
+    """Its process has ended by itself since it was last summoned."""
+    _kill_at: float = field(default=math.inf, init=False)
     _refusals_left: int = field(default=1, init=False)
     _pause: float = field(default=0, init=False)
     _time: float = field(default=0, init=False)
@@ -52,11 +57,26 @@ class Member(ExitStack):
         """Whether it has a live process."""
         return self.process is not None and self.process.poll() is None
 
+    def summon(self) -> None:
+        """Have it run, as it does at first."""
+        if not self.is_wanted:
+            self.is_wanted = True
+            self.has_crashed = False
+
+    def dismiss(self) -> None:
+        """Ask its process to stop, and start none until `summon`."""
+        self.is_wanted = False
+        if self.process and self.is_running:
+            self.process.terminate()
+            self._kill_at = time.monotonic() + self.patience
+
     def tend(self) -> None:
         """Notice a death, or start a process if it is time for one."""
         if self.process and not self.is_running:
             self._note_exit(self.process.returncode)
-        if self.process or self.has_given_up or time.monotonic() < self._time:
+        if self.process and time.monotonic() > self._kill_at:
+            self.process.kill()
+        if self.process or self.has_given_up or not self.is_wanted or time.monotonic() < self._time:
             return
         if not self.is_needed():
             self._time = time.monotonic() + _FIRST_PAUSE
@@ -76,6 +96,10 @@ class Member(ExitStack):
         else:
             self._refusals_left = _MOST_REFUSALS
         self.process = None
+        self._kill_at = math.inf
+        if not self.is_wanted and code != os.EX_CONFIG:
+            return
+        self.has_crashed = True
         self.has_given_up = self._refusals_left == 0
         if self.has_given_up:
             log.error("%s has a wrong setting, as it says above, so it stays down", self.name)
@@ -97,12 +121,18 @@ class Supervisor:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, self._note_signal)
 
-    def run(self, workers: Sequence[Member], others: Sequence[Member]) -> int:
+    def run(
+        self,
+        workers: Sequence[Member],
+        others: Sequence[Member],
+        decide: Callable[[], None] = lambda: None,
+    ) -> int:
         """Supervise until a signal, or until every worker has given up, and return the exit code.
 
-        The workers are stopped, and `others` are left running.
+        The workers are stopped, and `others` are left running. `decide` is called at each round.
         """
         while not self.signals and not all(each.has_given_up for each in workers):
+            decide()
             for member in (*others, *workers):
                 member.tend()
             time.sleep(_POLL_SECONDS)

@@ -8,25 +8,27 @@ from typing import Any
 
 from lmworker.errors import ConfigError, Unavailable
 from lmworker.fleet import local_redis
-from lmworker.fleet.allocation import allocate
+from lmworker.fleet.allocation import Allocation, allocate
 from lmworker.fleet.doctor import redis_diagnoses
+from lmworker.fleet.on_demand import OnDemand, possible_allocations
 from lmworker.fleet.supervisor import Member, Supervisor
 from lmworker.host import health
 from lmworker.host.processes import LMWORKER
 from lmworker.runtime.preflight import gpu_count
-from lmworker.settings import UpSettings
+from lmworker.settings import ENV_PREFIX, UpSettings
 
 log = logging.getLogger(__name__)
 
 _PACKAGES = {"flower": "flower", "metrics": "prometheus_client", "gateway": "fastapi"}
 _HAND_OVER_SECONDS = 15
+_HEALTH_VARIABLE = f"{ENV_PREFIX}HEALTH_FILE"
 
 
 def up(settings: UpSettings) -> int:
     """Run until a signal, and return the exit code. This process never imports torch."""
-    if (count := gpu_count.gpus_per_worker(settings, in_a_child=True)) > 1:
-        settings = _with(settings, gpus_per_worker=count)
-    shares = allocate(settings)
+    is_on_demand = bool(settings.models or settings.idle_timeout)
+    models = [_with_its_gpus(model) for model in settings.each_model()]
+    places = [(possible_allocations if is_on_demand else allocate)(model) for model in models]
     services = [name for name in _PACKAGES if getattr(settings, name)]
     for name in services:
         if not importlib.util.find_spec(_PACKAGES[name]):
@@ -51,20 +53,31 @@ def up(settings: UpSettings) -> int:
         _check_redis(settings)
         others += [stack.enter_context(_member(name, name, settings)) for name in services]
         file = settings.health_file and settings.health_file.expanduser()
-        workers = []
         for stale in health.files(file) if file else ():
             stale.unlink()
-        for allocation in shares:
-            own = {"name": allocation.name(settings), **allocation.settings}
-            own["health_file"] = file and health.of_one(file, allocation.label)
-            worker = _member(
-                own["name"], "worker", _with(settings, **own), **allocation.environment
-            )
+
+        def new_worker(model: UpSettings, allocation: Allocation) -> Member:
+            own = {"name": allocation.name(model), "redis_url": settings.redis_url}
+            own |= allocation.settings
+            model = _with(model, **own, health_file=file and health.of_one(file, allocation.label))
+            worker = _member(own["name"], "worker", model, **allocation.environment)
+            if is_on_demand:  # a host whose models come and go is healthy as a whole
+                worker.environment = {**worker.environment, _HEALTH_VARIABLE: ""}
             worker.cpus = allocation.cpus
-            worker.patience = settings.grace + _HAND_OVER_SECONDS
+            worker.patience = model.grace + _HAND_OVER_SECONDS
             worker.options = {"pass_fds": [held]}
-            workers.append(stack.enter_context(worker))
-        return supervisor.run(workers, others)
+            return stack.enter_context(worker)
+
+        if not is_on_demand:
+            return supervisor.run([new_worker(models[0], each) for each in places[0]], others)
+        demand = OnDemand(settings, list(zip(models, places, strict=True)), new_worker, file)
+        stack.callback(demand.close)
+        return supervisor.run(demand.members, others, demand.tend)
+
+
+def _with_its_gpus(settings: UpSettings) -> UpSettings:
+    count = gpu_count.gpus_per_worker(settings, in_a_child=True)
+    return _with(settings, gpus_per_worker=count) if count > 1 else settings
 
 
 def _with(settings: UpSettings, **changes: Any) -> UpSettings:

@@ -15,6 +15,7 @@ from lmworker.gateway.request_log import note_job
 from lmworker.journal.jobs import Jobs, Origin, not_found
 from lmworker.journal.stored import Stored
 from lmworker.protocol import webhooks
+from lmworker.protocol.names import Target
 from lmworker.protocol.requests import JOB_ID
 from lmworker.settings import GatewaySettings
 
@@ -38,11 +39,15 @@ class Gateway:
         return await read_object(request, self.settings, translate)
 
     async def enqueue(
-        self, caller: Caller, queue: str, fields: Mapping[str, Any], origin: Origin | None = None
+        self,
+        caller: Caller,
+        target: Target,
+        fields: Mapping[str, Any],
+        origin: Origin | None = None,
     ) -> AsyncJob:
         """Send a job of the caller's."""
         await self.check_webhook(fields.get(webhooks.FIELD))
-        return await self.router.generate(queue, caller.as_own(fields), origin)
+        return await self.router.generate(target, caller.as_own(fields), origin)
 
     async def check_webhook(self, url: Any) -> None:
         """A gateway with no `webhook_hosts` of its own goes by those of the workers."""

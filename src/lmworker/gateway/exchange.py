@@ -75,11 +75,11 @@ class Exchange:
 
     async def _enqueue(self) -> None:
         gateway = self.gateway
-        queue = await gateway.router.queue_for(self.translation.model)
+        target = await gateway.router.find(self.translation.model)
         for job_id, fields in zip(self.ids, self.translation.jobs, strict=True):
             self._jobs.append(gateway.router.job(job_id))
             own = {"job_id": job_id, "unread_timeout": gateway.settings.orphan_timeout}
-            await gateway.enqueue(self.caller, queue, fields | own, self.origin)
+            await gateway.enqueue(self.caller, target, fields | own, self.origin)
             note_job(self.ids[0])
 
     async def _open_stream(self) -> AsyncIterator[bytes]:

@@ -15,7 +15,9 @@ from lmworker.protocol import bounded_json
 from lmworker.protocol.answer import Answer
 from lmworker.protocol.bounded_json import Budget
 from lmworker.protocol.events import ChunkEvent, parse_event
+from lmworker.protocol.names import Target, lot_of
 from lmworker.protocol.plan import Plan
+from lmworker.protocol.prefixes import prefixes_of
 from lmworker.protocol.requests import DEFAULT_TENANT, EnqueueOptions
 from lmworker.protocol.results import Reply
 from lmworker.protocol.task_table import GENERATE, Task
@@ -51,9 +53,22 @@ class Origin:
 class Jobs:
     """The jobs under one key prefix."""
 
-    def __init__(self, settings: ClientSettings) -> None:
+    def __init__(self, settings: ClientSettings, name: str | None = None) -> None:
         self.settings = settings
         self.queue = Queue(settings.queue)
+        self.name = name
+        """The model name that new jobs follow, if any."""
+
+    @property
+    def whereabouts(self) -> str:
+        """For a message about a worker that has not come."""
+        return f"for the model {self.name}" if self.name else f"on the queue {self.queue.name}"
+
+    def at(self, target: Target) -> "Jobs":
+        """The same, with new jobs going where a request's `model` says."""
+        if (target.queue, target.name) == (self.queue.name, self.name):
+            return self
+        return Jobs(self.settings.model_copy(update={"queue": target.queue}), target.name)
 
     def key(self, job_id: str, part: str) -> str:
         """The key of a job's `record` or `events`."""
@@ -74,10 +89,12 @@ class Jobs:
         usual_priority: int = 0,
         origin: Origin | None = None,
         task: Task[Reply] = GENERATE,
+        lot: int | None = None,
     ) -> Op[None]:
         """Record a job and queue it, unless that has been done already.
 
-        Without a priority of its own, it has the usual one or its tenant's highest.
+        Without a priority of its own, it has the usual one or its tenant's highest. Jobs with
+        the same `lot` go to the same side of a split.
         """
         queue = self.queue.name
         limit = self.settings.max_queue_length
@@ -91,6 +108,9 @@ class Jobs:
             "digest": digest(request),
             "mark": message.id_mark(job_id),
             "queue": queue,
+            "name": self.name,
+            "lot": lot_of(job_id) if lot is None else lot,
+            "prefixes": prefixes_of(request)._asdict() if task is GENERATE else None,
             "tenant": tenant,
             "priority": priority,
             "is_asked_for": "priority" in options,
@@ -111,25 +131,27 @@ class Jobs:
             raise Conflict(f"{job_id} belongs to another request or queue", field="job_id")
         if verdict == "full":
             whose = "" if tenant == DEFAULT_TENANT else f" of the tenant {tenant}"
-            raise QueueFull(f"{queue} has {limit} jobs{whose} waiting (max_queue_length)")
+            raise QueueFull(
+                f"{self.name or queue} has {limit} jobs{whose} waiting (max_queue_length)"
+            )
         if verdict not in ("ok", "unwanted"):
             raise quota_exceeded(verdict)
 
     def retry(self, job_id: str, new_id: str) -> Op[None]:
-        """Enqueue a failed job's request again, in its queue and with its priority."""
+        """Enqueue a failed job's request again, to its name or queue and with its priority."""
         status = (yield from self.look(job_id)).record.status
         if status != "failed":
             raise Conflict(f"job {job_id} is {status}, and only a failed job can be retried")
-        names = ["request", "queue", "priority"]
-        request, queue, priority = yield Command(["HMGET", self.key(job_id, "record"), *names])
+        key = self.key(job_id, "record")
+        reading = Command(["HMGET", key, "request", "queue", "name", "priority"])
+        request, queue, name, priority = yield reading
         if request is None:
             raise NotFound(
                 f"the request of job {job_id} was not kept", hint="see keep_failed_requests"
             )
         yield LongWork()
         fields = bounded_json.loads(request, Budget.for_parsing(self.settings))
-        jobs = Jobs(self.settings.model_copy(update={"queue": queue}))
-        yield from jobs.enqueue(new_id, fields, {}, int(priority or 0))
+        yield from self.at(Target(queue, name)).enqueue(new_id, fields, {}, int(priority or 0))
 
     def position(self, job_id: str) -> Op[Position]:
         """Where a job stands in its queue."""
@@ -141,6 +163,11 @@ class Jobs:
         """Whose a job is, or None if it has no record or an earlier release made that."""
         tenant: str | None = yield Command(["HGET", self.key(job_id, "record"), "tenant"])
         return tenant
+
+    def queue_of(self, job_id: str) -> Op[str | None]:
+        """Where a job waits or has run."""
+        queue: str | None = yield Command(["HGET", self.key(job_id, "record"), "queue"])
+        return queue
 
     def look(self, job_id: str, seq: int = 0, *, is_reading: bool = True) -> Op[Snapshot]:
         """How a job stands. One that is overdue is ended first, so that nobody waits for ever.

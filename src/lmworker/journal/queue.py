@@ -26,9 +26,10 @@ from lmworker.transport.steps import Command, Op, Script, milliseconds
 _LAYOUT = Layout()
 
 
-Delay = Literal["full", "busy", "held_back"]
+Delay = Literal["full", "busy", "held_back", "offered"]
 """Why no message was taken. `full`: those that wait need room in Redis. `busy`: there is more to
-look through, so ask again at once. `held_back`: their tenants are at their limits."""
+look through, so ask again at once. `held_back`: their tenants are at their limits. `offered`: the
+next job is left to another worker for a moment."""
 
 
 class Terms(NamedTuple):
@@ -38,6 +39,7 @@ class Terms(NamedTuple):
     most_bytes: int
     max_solo_losses: int
     retention: dict[str, int]
+    affinity_wait: int = 0
 
 
 class Slot(NamedTuple):

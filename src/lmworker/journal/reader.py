@@ -203,10 +203,13 @@ class Reader:
 
 def only_event(jobs: Jobs, job_id: str, timeout: float | None) -> Op[str]:
     """The outcome of a job whose one event is its last. It takes two round trips if all is well."""
-    deadline = Deadline(timeout, f"a worker on the queue {jobs.queue.name}; is one running?")
+    deadline = Deadline(timeout, f"a worker {jobs.whereabouts}; is one running?")
     while not (yield Wait(jobs.key(job_id, "events"), 0, deadline.next_wait())):
-        if (yield from jobs.look(job_id)).record.ended:
+        record = (yield from jobs.look(job_id)).record
+        if record.ended:
             break
+        if record.held and deadline.passed:
+            raise WaitTimeout(f"waited {timeout} s, and a worker is still reading the texts")
         deadline.check()
     return (yield from jobs.outcome(job_id))
 

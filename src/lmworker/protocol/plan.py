@@ -81,6 +81,15 @@ class PictureRange(BaseModel):
     end: int
 
 
+class AdapterVersion(BaseModel):
+    """An adapter as it was when a job began."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    digest: str
+
+
 class Plan(BaseModel):
     """Everything that shapes an answer."""
 
@@ -104,6 +113,18 @@ class Plan(BaseModel):
     pictures: list[PictureRange] = []
     cache: str | None = None
     cache_tokens: int | None = None
+    adapter: AdapterVersion | None = None
+
+    def with_adapter(self, adapter: AdapterVersion) -> "Plan":
+        """The salt keeps cached prefixes apart. No request can give one that starts so."""
+        salt = f"\0\0{adapter.digest}\0{self.cache_salt}"
+        return self.model_copy(update={"adapter": adapter, "cache_salt": salt})
+
+    def fingerprint(self, of_the_model: str) -> str:
+        """The job's. With an adapter, no worker of an earlier release takes it for its own."""
+        return (
+            f"{of_the_model} with adapter {self.adapter.digest}" if self.adapter else of_the_model
+        )
 
     def marked_ids(self) -> list[int]:
         """The prompt as a cache knows it. Pictures share their ids, so those become digests."""

@@ -1,11 +1,13 @@
 """How a fleet stands: what each worker says of itself, and what its queues hold."""
 
+import shlex
 from collections import Counter
 from typing import Literal, Self
 
 from pydantic import Field, OnErrorOmit, model_validator
 
 from lmworker.errors import NotFound
+from lmworker.protocol.names import NoWorkers, Route, Target, split_model
 from lmworker.protocol.results import Reply
 
 State = Literal["standby", "loading", "ready", "paused", "draining", "blocked", "stuck"]
@@ -36,6 +38,10 @@ class WorkerReport(Reply):
     problem: str | None = None
     """What keeps it from working, as the rest of a sentence that starts with its name."""
     model: str
+    model_name: str | None = None
+    """The name that it announces."""
+    adapters: dict[str, bool] = Field(default_factory=dict)
+    """Those in its folder, each with whether it is in memory."""
     fingerprint: str | None = None
     engine: str | None = None
     device: str
@@ -66,6 +72,19 @@ class QueueReport(Reply):
     oldest_wait_seconds: float
     outcomes: dict[str, int]
     """How many jobs have ended, by finish reason or error code."""
+    running: int = 0
+    workers_needed: int = 0
+
+
+class SleepingModel(Reply):
+    """A model that `lmworker up` has no worker for now, and will start one for when needed."""
+
+    name: str
+    queue: str
+    model: str
+    host: str
+    state: str
+    """`asleep`, `waiting` for a device, or `failed` for a wrong setting."""
 
 
 class FleetStatus(Reply):
@@ -73,6 +92,8 @@ class FleetStatus(Reply):
 
     workers: list[WorkerReport]
     queues: list[QueueReport]
+    names: dict[str, Route] = Field(default_factory=dict)
+    sleeping: list[SleepingModel] = Field(default_factory=list)
     unreadable_reports: int = 0
     """How many more workers there are, whose reports this release cannot read."""
 
@@ -85,21 +106,41 @@ class FleetStatus(Reply):
         names = {each.fingerprint: each.model for each in self.on(queue) if each.fingerprint}
         return sorted(names.values())
 
-    def queues_by_model(self, preferred: str) -> dict[str, str]:
-        """Where each model is served. The choice is steady, so that a retry finds its job."""
-        queues: dict[str, str] = {}
-        for worker in sorted(self.workers, key=lambda w: (w.queue != preferred, w.queue)):
-            if not worker.queue.startswith(PRIVATE_QUEUES):
-                queues.setdefault(worker.model, worker.queue)
-        return queues
+    def is_served(self, queue: str) -> bool:
+        """Whether a queue has a worker, or will get one when it has work."""
+        return bool(self.on(queue)) or any(each.queue == queue for each in self.sleeping)
 
-    def queue_for(self, model: str, preferred: str) -> str:
-        """The queue of a model that is named by itself or by its queue, or raise `NotFound`."""
-        queues = self.queues_by_model(preferred)
-        if model not in queues and model not in queues.values():
-            served = ", ".join(sorted(queues))
-            raise NotFound(f"{model[:200]!a} is not served; there is {served}", field="model")
-        return queues.get(model, model)
+    def listed(self, preferred: str) -> dict[str, str]:
+        """The names, and the models of the workers that announce none, each with its queue."""
+        unnamed = {each.model for each in self.workers if each.model_name not in self.names}
+        targets = self.targets(preferred).items()
+        return {model: to.queue for model, to in targets if to.name or model in unnamed}
+
+    def targets(self, preferred: str) -> dict[str, Target]:
+        """All that `model` may be: a name, else a worker's model, else a queue.
+
+        The choice among a model's queues is steady, so that a retry finds its job.
+        """
+        served = [(each.queue, each.model) for each in self.workers]
+        served += [(each.queue, each.model) for each in self.sleeping]
+        served = [pair for pair in served if not pair[0].startswith(PRIVATE_QUEUES)]
+        found = {name: Target(route.queue, name) for name, route in self.names.items()}
+        for queue, model in sorted(served, key=lambda pair: (pair[0] != preferred, pair)):
+            found.setdefault(model, Target(queue))
+        queues = [queue for route in self.names.values() for queue in route.shares]
+        for queue in [*queues, *(queue for queue, _ in served)]:
+            found.setdefault(queue, Target(queue))
+        return found
+
+    def find(self, model: str, preferred: str) -> Target:
+        """What a request's `model` stands for, or raise `NotFound` or `NoWorkers`."""
+        targets = self.targets(preferred)
+        if parts := split_model(model, self.names) or split_model(model, targets):
+            return targets[parts[0]]._replace(adapter=parts[1])
+        if not targets:
+            raise NoWorkers("no worker is up, so none is served", field="model")
+        served = ", ".join(sorted(self.listed(preferred)))
+        raise NotFound(f"{model[:200]!a} is not served; there is {served}", field="model")
 
     def warnings(self) -> list[str]:
         """What an operator should see to."""
@@ -107,14 +148,22 @@ class FleetStatus(Reply):
         for queue in self.queues:
             states = [w.state for w in self.on(queue.name)]
             waiting = queue.depth + queue.text_depth
-            if waiting and "ready" not in states:
-                others = ", ".join(f"{count} {state}" for state, count in Counter(states).items())
-                cause = f"no worker is ready ({others})" if states else "no worker"
+            will_wake = any(m.queue == queue.name and m.state != "failed" for m in self.sleeping)
+            if waiting and "ready" not in states and not will_wake:
+                counts = ", ".join(f"{count} {state}" for state, count in Counter(states).items())
+                cause = f"no worker is ready ({counts})" if states else "no worker"
                 found.append(f"the queue {queue.name} has {waiting} waiting, and {cause}")
             if len(models := self.models_on(queue.name)) > 1:
                 found.append(
                     f"the queue {queue.name} has {len(models)} different models, and a job may get "
                     f"any of them: {', '.join(models)}"
+                )
+        for name, route in self.names.items():
+            others = sorted({each.queue for each in self.workers if each.model_name == name})
+            if others and not any(map(self.is_served, route.shares)):
+                found.append(
+                    f"the name {name} points at {route.queue}, which has no worker; to follow its "
+                    f"workers, run: lmworker models point {shlex.quote(name)} {others[0]}"
                 )
         found += [
             f"{each.name} is stuck in a step" for each in self.workers if each.state == "stuck"

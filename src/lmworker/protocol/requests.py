@@ -3,7 +3,15 @@
 import os
 from typing import Annotated, Any, Literal, Required
 
-from pydantic import ConfigDict, Discriminator, Field, SkipValidation, Tag, with_config
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    SkipValidation,
+    Tag,
+    with_config,
+)
 from typing_extensions import TypedDict
 
 JOB_ID = r"[A-Za-z0-9._-]{1,128}"
@@ -26,6 +34,15 @@ TokenIds = list[Annotated[int, Field(ge=0)]]
 _Prompt = Annotated[_Text | Annotated[TokenIds, Tag("<list>")], _by_shape]
 Name = Annotated[str, Field(pattern=f"^{JOB_ID}$")]
 """A job's id, or a tenant's name."""
+
+
+def _no_path(name: str) -> str:
+    if name.startswith(".") or "/" in name or "\\" in name or not name.isprintable():
+        raise ValueError("should be a folder's name, and not a path")
+    return name
+
+
+AdapterName = Annotated[str, Field(min_length=1, max_length=128), AfterValidator(_no_path)]
 _CacheName = Annotated[str, Field(min_length=1, max_length=256)]
 # A path or bytes get only as far as the client, and `images.gather` checks the rest.
 _Image = Annotated[str | dict[str, Any] | bytes | os.PathLike[str], SkipValidation]
@@ -149,6 +166,8 @@ class GenerateFields(ChatFields, SamplingFields, total=False):
     """Jobs with different salts share no cached prefix."""
     tenant: Name
     """Whose job it is, for fair shares, limits and usage (default)."""
+    adapter: AdapterName
+    """A LoRA adapter, by its folder's name in the workers' adapter_dir."""
     webhook_url: str
     """Where the job's end is announced. Its host must be in the workers' webhook_hosts."""
 
@@ -185,6 +204,8 @@ class CachePrefillFields(RenderFields, total=False):
     """Only jobs with this salt find the cache."""
     tenant: Name
     """Only this tenant's jobs find the cache (default)."""
+    adapter: AdapterName
+    """Compute it with this LoRA adapter. Only jobs with the same one find the cache."""
 
 
 @strict_fields

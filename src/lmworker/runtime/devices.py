@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,13 @@ from numpy.typing import NDArray
 
 from lmworker.errors import ConfigError
 from lmworker.host import gpus
+from lmworker.host.diagnosis import size
 
 log = logging.getLogger(__name__)
 
 _CGROUP = Path("/sys/fs/cgroup")
+_CONTEXT_BYTES = 600 * 2**20
+"""About what CUDA itself takes for a process, outside torch's allocator."""
 _CUDA_12_INDEX = "https://download.pytorch.org/whl/cu126"
 
 
@@ -127,14 +131,42 @@ def free_memory(device: torch.device) -> int:
     return free_main_memory()
 
 
+def keep_within(device: torch.device, share: float | None) -> None:
+    """Have torch refuse to take more than a share of a GPU, which leaves the rest to others."""
+    if share and device.type == "cuda":
+        total = torch.cuda.mem_get_info(device)[1]
+        torch.cuda.set_per_process_memory_fraction(max(0.0, share - _CONTEXT_BYTES / total), device)
+
+
+def room_in_share(device: torch.device, share: float | None) -> int:
+    """Bytes that this process may still take of a device. Raises if it is past its share."""
+    if share is None:
+        return sys.maxsize
+    if device.type == "cuda":
+        total = torch.cuda.mem_get_info(device)[1]
+        used = torch.cuda.memory_reserved(device) + _CONTEXT_BYTES
+    else:
+        total = min(psutil.virtual_memory().total, _container_limit())
+        memory = psutil.Process().memory_info()
+        used = memory.rss - getattr(memory, "shared", 0)  # mapped files can be dropped
+    allowed = int(share * total)
+    if used >= allowed:
+        raise ConfigError(
+            f"{share:g} of the device is {size(allowed)}, and the model takes {size(used)}",
+            field="memory_share",
+        )
+    return allowed - used
+
+
 def free_main_memory() -> int:
     """Bytes that this process could still take, within its container's limit."""
-    return min(psutil.virtual_memory().available, _container_room())
+    in_container = max(0, _container_limit() - psutil.Process().memory_info().rss)
+    return min(psutil.virtual_memory().available, in_container)
 
 
-def _container_room() -> int:
+def _container_limit() -> int:
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         limit = _CGROUP / name
         if limit.exists() and (text := limit.read_text().strip()).isdecimal():
-            return max(0, int(text) - psutil.Process().memory_info().rss)
+            return int(text)
     return 2**63

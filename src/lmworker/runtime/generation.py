@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lmworker.errors import EngineError, Error, ModelChanged
 from lmworker.protocol.answer import Answer
@@ -49,6 +49,8 @@ class Generation:
         """Whether its prompt is read before those that the engine has already."""
         self.pictures: Sequence[Picture] = ()
         """The pixels for each of `plan.pictures`."""
+        self.adapter: Any = None
+        """`plan.adapter` as its engine has loaded it."""
         self.saved_prefix: SavedPrefix | None = None
         """The start of the prompt, from a named cache."""
         self.kv_export: Future[Prefix] | None = None

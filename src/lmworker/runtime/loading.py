@@ -9,8 +9,11 @@ import torch
 import transformers
 
 from lmworker.errors import ConfigError
+from lmworker.runtime.adapters.folder import AdapterFolder
+from lmworker.runtime.adapters.loading import LoraLoader, new_targets
+from lmworker.runtime.adapters.store import AdapterStore
 from lmworker.runtime.caches.identity import caches_for
-from lmworker.runtime.devices import choose_device, choose_dtype, configure_allocator
+from lmworker.runtime.devices import choose_device, choose_dtype, configure_allocator, keep_within
 from lmworker.runtime.encoders.recipe import find_encoder
 from lmworker.runtime.engines import cpu_path, registry
 from lmworker.runtime.engines.batched.engine import BatchedEngine
@@ -47,6 +50,8 @@ def load(settings: Settings) -> Runtime:
     """Load the model, or raise a `ConfigError` that says what to change."""
     if settings.log_format == "json":
         _take_over_logs()
+    if settings.adapter_dir:
+        AdapterFolder(settings.adapter_dir)  # a wrong path should not cost a whole load
     if encoder := find_encoder(settings):
         from lmworker.runtime.encoders.loading import load_encoder
 
@@ -84,6 +89,7 @@ def _take_over_logs() -> None:
 
 def _load(settings: Settings) -> Runtime:
     device = choose_device(settings.device)
+    keep_within(device, settings.memory_share)
     if settings.drafter and not settings.speculation:
         raise ConfigError("has no use while speculation is off", field="drafter")
     if settings.threads:
@@ -125,6 +131,8 @@ def _load_for(
     if vision:
         weights += f"-{vision.fingerprint}"
     startup = _startup(model, weights, settings, on_native_kernels)
+    if settings.adapter_dir:
+        startup = startup._replace(targets=new_targets(model))
     if settings.quantization != "none" and not on_native_kernels:
         _quantize_on_torch(model, settings)
     draft_model = None
@@ -153,7 +161,10 @@ def _load_for(
     caches = None
     if isinstance(engine, BatchedEngine):
         caches = caches_for(engine.runner, info, model_type, settings)
-    return Runtime(info, renderer, engine, vision, caches, settings)
+    adapters = None
+    if startup.targets is not None:
+        adapters = AdapterStore(settings, LoraLoader(startup.targets, dtype, device))
+    return Runtime(info, renderer, engine, vision, caches, settings, adapters)
 
 
 def _startup(model: Any, weights: str, settings: Settings, on_native_kernels: bool) -> Startup:

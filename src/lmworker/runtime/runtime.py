@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, cast
 
-from lmworker.errors import Unsupported
+from lmworker.errors import ModelChanged, Unsupported
 from lmworker.protocol.images import PART_TYPES, for_a_chain, gather
 from lmworker.protocol.plan import PictureRange, Plan
 from lmworker.protocol.requests import (
@@ -42,6 +42,7 @@ from lmworker.runtime.renderers.none import NoRenderer, refusal
 from lmworker.settings import Settings
 
 if TYPE_CHECKING:
+    from lmworker.runtime.adapters.store import AdapterStore
     from lmworker.runtime.caches.file import Prefix
     from lmworker.runtime.caches.folder import PromptCaches
     from lmworker.runtime.vision.pictures import Picture
@@ -57,6 +58,7 @@ _NEED_TEXT = ("messages", "primer", "stop", "tools", "tool_choice", "template_kw
 class Runtime:
     """Serves validated requests. Any thread may call it."""
 
+    adapters: "AdapterStore | None" = None
     low_priority_slots: int | None = None
     """How many jobs of priority 6 to 9 to hold at most, if its jobs cannot be paused."""
 
@@ -68,7 +70,9 @@ class Runtime:
         vision: "Placeholders | None" = None,
         caches: "PromptCaches | None" = None,
         settings: Settings | None = None,
+        adapters: "AdapterStore | None" = None,
     ) -> None:
+        self.adapters = adapters
         self._vision = vision
         self._caches = caches
         self._has_text = not isinstance(renderer, NoRenderer)
@@ -95,6 +99,8 @@ class Runtime:
             self._refused |= dict.fromkeys(
                 ("images", "max_image_size"), "this worker reads no images"
             )
+        if adapters is None:
+            self._refused["adapter"] = "this worker has no adapter_dir"
         if caches is None:
             self._refused |= dict.fromkeys(_AS_A_JOB.values(), _NO_CACHES)
         if not self._prompter.takes_effort:
@@ -134,9 +140,23 @@ class Runtime:
             # After a takeover, generate() would take one in the answer for a part of a picture.
             bans: dict[Any, float] = dict.fromkeys(self._vision.reserved, BAN)
             request = {**request, "logit_bias": {**request.get("logit_bias", {}), **bans}}
-        return self._planner.plan(
+        plan = self._planner.plan(
             request, parent, functools.partial(self._insert_pictures, pictures)
         )
+        if self.adapters and "adapter" in request:
+            tenant = request.get("tenant", DEFAULT_TENANT)
+            return plan.with_adapter(self.adapters.version(request["adapter"], tenant))
+        return plan
+
+    def load_adapter(
+        self, generation: Generation, is_stopping: Callable[[], bool], has_begun: bool = False
+    ) -> None:
+        """Give a generation any adapter that it needs, which may mean waiting for room."""
+        if generation.plan.adapter is None or generation.over:
+            return
+        if self.adapters is None:
+            raise ModelChanged("the worker that took the job over has no adapter_dir")
+        self.adapters.attach(generation, is_stopping, has_begun)
 
     def generation(self, plan: Plan, pictures: Sequence["Picture"] = ()) -> Generation:
         """An answer with no token yet. This compiles any grammar, which can take a while."""
@@ -231,6 +251,7 @@ class Runtime:
             "constrained_output": self._grammar_tokenizer is not None,
             "vision": self._vision is not None,
             "prompt_caches": self._caches is not None,
+            "adapters": self.adapters is not None,
         }
         methods = ["generate"]
         methods += [task.name for task in TEXT_TASKS] if has_text else ["capabilities"]

@@ -1,15 +1,22 @@
 """The settings of what runs beside the workers."""
 
+import json
 import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, field_validator
 
-from lmworker.settings.client import CommaList, Count, Retention, ServiceSettings
+from lmworker.errors import ConfigError
+from lmworker.settings.client import CommaList, Count, Retention, Seconds, ServiceSettings
 from lmworker.settings.worker import Settings
 
 _Port = Annotated[int, Field(ge=1, le=65535)]
+_Tables = Annotated[
+    tuple[dict[str, Any], ...],
+    BeforeValidator(lambda given: json.loads(given) if isinstance(given, str) else given),
+    PlainSerializer(json.dumps),
+]
 _Host = Annotated[str, Field(min_length=1)]
 
 
@@ -72,6 +79,12 @@ class UpSettings(Settings, FlowerSettings, MetricsSettings, GatewaySettings):
 
     workers: Annotated[int, Field(ge=1, le=256)] | None = None
     """How many workers to start (default: one for each GPU, or one on the CPU)."""
+    models: _Tables = Field(default=(), repr=False)
+    """Several models: a JSON list, or [[models]] in TOML, each with its own worker settings."""
+    idle_timeout: Annotated[float, Field(ge=0.1, le=1e9)] | None = None
+    """Start a worker only when there is work, and stop it after this many seconds with none."""
+    min_turn: Seconds = 60
+    """The fewest seconds for which a busy model keeps a device that another is waiting for."""
     flower: bool = False
     """Start Flower too."""
     metrics: bool = False
@@ -87,3 +100,45 @@ class UpSettings(Settings, FlowerSettings, MetricsSettings, GatewaySettings):
     def local_redis_url(self) -> str:
         """What no `redis_url` stands for."""
         return f"redis://127.0.0.1:{self.redis_port}/0"
+
+    def each_model(self) -> list["UpSettings"]:
+        """Each model's settings, with the host's own as their defaults. Raises `ConfigError`."""
+        if not self.models:
+            return [self]
+        if stray := sorted({"model", "model_name"} & self.model_fields_set):
+            raise ConfigError("belongs in one of the [[models]]", field=stray[0])
+        found: dict[str, UpSettings] = {}
+        for number, table in enumerate(self.models, 1):
+            try:
+                own = self._with_a_model(table)
+                if own.queue in found:
+                    raise ConfigError(f"an earlier model has {own.queue}", field="queue")
+            except ConfigError as error:
+                raise ConfigError(f"model {number} of [[models]]: {error.message}") from None
+            found[own.queue] = own
+        return list(found.values())
+
+    def _with_a_model(self, table: dict[str, Any]) -> "UpSettings":
+        own = {key.replace("-", "_"): value for key, value in table.items()}
+        if len(own) < len(table):
+            raise ConfigError("a setting is there twice")
+        for name in own.keys() & UpSettings.model_fields.keys() - _OF_ONE_MODEL:
+            hint = "put it above the first [[models]]"
+            if name == "name":
+                hint = "callers ask for model_name"
+            raise ConfigError("is for the whole host", field=name, hint=hint)
+        shared = {name: getattr(self, name) for name in self.model_fields_set - {"models", "queue"}}
+        settings = UpSettings.alone(shared | own)
+        if "model" not in own:
+            raise ConfigError("is missing", field="model")
+        name = settings.model_name or settings.model
+        queue = own.get("queue") or re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip("-")
+        own |= {"model_name": name, "queue": queue}
+        if self.name:  # or all the models' workers would have the same names
+            own["name"] = f"{queue}-{self.name}"
+        return UpSettings.alone(shared | own)
+
+
+_OF_ONE_MODEL = {*Settings.model_fields, "workers", "idle_timeout"} - {
+    *("redis_url", "key_prefix", "name", "health_file", "claims_dir")
+}

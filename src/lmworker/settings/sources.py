@@ -71,6 +71,8 @@ def read_toml(path: Path, names: Collection[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in table.items():
         name = key.replace("-", "_")
+        if isinstance(value, dict) and name == "models":
+            raise ConfigError(f"{path}: start each model with [[models]], in double brackets")
         if isinstance(value, dict):
             raise ConfigError(f"{path}: settings go at the top level, not under [{key}]")
         if name not in names:

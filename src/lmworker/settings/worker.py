@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from lmworker.settings.client import CommaList, Count, Seconds, ServiceSettings
 
@@ -21,11 +21,22 @@ _DTYPE_ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _ENGINE_ALIASES = {"llama.cpp": "llamacpp", "tensorrt-llm": "tensorrt", "trtllm": "tensorrt"}
 
 
+def _checked_name(name: str) -> str:
+    if not (0 < len(name) <= 200 and name.isprintable() and name == name.strip()):
+        raise ValueError("should be 1 to 200 printable characters")
+    return name
+
+
+ModelName = Annotated[str, AfterValidator(_checked_name)]
+
+
 class Settings(ServiceSettings):
     """A worker's settings."""
 
     model: Annotated[str, Field(min_length=1)] = "HuggingFaceTB/SmolLM2-360M-Instruct"
     """A Hugging Face model id, a folder, or a .gguf file."""
+    model_name: ModelName | None = None
+    """What callers name in `model`. It stays known with no worker up, and its requests wait."""
     revision: str | None = None
     """The branch, tag or commit of a hub model."""
     device: str = "auto"
@@ -66,10 +77,18 @@ class Settings(ServiceSettings):
     """The size of the KV cache in tokens (default: sized from free memory)."""
     kv_cache_share: Annotated[float, Field(gt=0, le=1)] | None = None
     """The fraction of free memory that the KV cache may use (default: 0.9 on CUDA, else 0.25)."""
+    memory_share: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The fraction of its device's whole memory that the worker keeps within (default: all)."""
     step_tokens: Count | None = None
     """The most prompt tokens per step while other jobs stream (default: CPU 64, GPU 2048)."""
     prefix_cache: bool = True
     """Reuse the KV cache of a prompt prefix that an earlier job computed."""
+    affinity_wait: Annotated[float, Field(ge=0, le=60)] = 1
+    """The most seconds that a job is left to another worker, which has its prefix cached."""
+    adapter_dir: Path | None = None
+    """A folder of PEFT LoRA adapters, each in a folder that has its name."""
+    adapter_max_bytes: Count = 2**30
+    """The most memory that loaded adapters take. The least recently used are unloaded first."""
     cache_dir: Path = Path("~/.cache/lmworker/prompts")
     """The folder for named prompt caches. Workers can share it."""
     cache_max_bytes: Count = 10 * 2**30
@@ -100,6 +119,8 @@ class Settings(ServiceSettings):
     """If the worker is frozen or cut off for this many seconds, others take over its jobs."""
     grace: Seconds = 20
     """Seconds that a stopping worker keeps running its jobs before it hands them over."""
+    target_wait: Annotated[float, Field(ge=0.1, le=1e9)] = 30
+    """The seconds within which waiting jobs should start, for the metric workers_needed."""
     takeover_wait: Seconds = 3600
     """Seconds that a job waits for a new worker before it fails with worker_lost."""
     model_wait: Seconds = 120

@@ -26,6 +26,7 @@ from lmworker.journal.batches import Batch, IdleRow, Output
 from lmworker.journal.jobs import Jobs, Origin
 from lmworker.journal.record import is_cancelled, read_any_outcome
 from lmworker.protocol.encodings import Encoded
+from lmworker.protocol.names import NoWorkers, Target, split_model
 from lmworker.protocol.reports import FleetStatus
 from lmworker.protocol.results import GenerateResult
 from lmworker.protocol.tenants import another_tenant, is_passing
@@ -153,11 +154,11 @@ class _Step:
         """Send the rows' jobs. False if some must wait, for a limit or for a worker."""
         for row, translation in unsent:
             try:
-                queue = yield from self._queue_for(translation.model)
-                if queue is None:
+                target = yield from self._find(translation.model)
+                if target is None:
                     return False
                 for choice in range(len(row.outcomes), len(translation.jobs)):
-                    yield from self._send_job(queue, row, choice, translation.jobs[choice])
+                    yield from self._send_job(target, row, choice, translation.jobs[choice])
             except Error as error:
                 if is_passing(error):
                     return False
@@ -189,23 +190,28 @@ class _Step:
             return translation
         return None
 
-    def _queue_for(self, model: str) -> Op[str | None]:
+    def _find(self, model: str) -> Op[Target | None]:
         """None while no worker is up to say, or the model's own are away."""
-        if model not in self._queues:
-            if not self._fleet.workers:
-                return None
-            prefix = self._settings.key_prefix
-            try:
-                queue = self._fleet.queue_for(model, self._batch.home_queue)
-            except NotFound:
-                if (yield from worker_registry.last_queue_of(prefix, model)):
+        prefix = self._settings.key_prefix
+        if split_model(model, self._fleet.names):
+            return self._fleet.find(model, self._batch.home_queue)
+        if parts := split_model(model, self._queues):
+            return Target(self._queues[parts[0]], adapter=parts[1])
+        if not self._fleet.workers:
+            return None
+        try:
+            target = self._fleet.find(model, self._batch.home_queue)
+        except (NotFound, NoWorkers):
+            for spelling in (model, model.rpartition(":")[0]):
+                if (yield from worker_registry.last_queue_of(prefix, spelling)):
                     return None
-                raise
-            yield from batches.note_queue(prefix, self._batch.id, model, queue)
-            self._queues[model] = queue
-        return self._queues[model]
+            raise
+        base = model.rpartition(":")[0] if target.adapter else model
+        yield from batches.note_queue(prefix, self._batch.id, base, target.queue)
+        self._queues[base] = target.queue
+        return target
 
-    def _send_job(self, queue: str, row: _Row, choice: int, fields: Json) -> Op[None]:
+    def _send_job(self, target: Target, row: _Row, choice: int, fields: Json) -> Op[None]:
         batch = self._batch
         for name in _CHOSEN_BY_THE_BATCH:
             if name in fields:
@@ -215,15 +221,15 @@ class _Step:
             raise another_tenant(batch.tenant)
         own = {
             "job_id": batch.job_id(row.number, choice),
+            "model": target,
             "tenant": tenant,
             "priority": _LOWEST_PRIORITY,
             "expires": self._seconds_left + _RETENTION_SECONDS,
             "retention": round(self._seconds_left) + _RETENTION_SECONDS,
         }
-        jobs = Jobs(self._settings.model_copy(update={"queue": queue}))
         origin = Origin(batch_id=batch.id, row=row.number)
         task = rows.task_of(batch.request["endpoint"])
-        yield from operations.enqueue(jobs, fields | own, origin, task)
+        yield from operations.enqueue(Jobs(self._settings), fields | own, origin, task)
 
     def _count_usage(self, results: list[GenerateResult | Encoded]) -> None:
         for result in results:

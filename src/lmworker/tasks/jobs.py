@@ -160,9 +160,13 @@ class JobRunner:
         generation.replay(attempt.answer)
         generation.goes_first = is_urgent
         generation.on_urgent = self.writer.hurry
-        facts = StartFacts(self._claims.worker, runtime.model.fingerprint, time_limit)
+        runtime.load_adapter(generation, lambda: attempt.is_stopping, attempt.plan is not None)
+        fingerprint = plan.fingerprint(runtime.model.fingerprint)
+        facts = StartFacts(self._claims.worker, fingerprint, time_limit)
         if attempt.begin(generation, facts) and not generation.over:
             runtime.engine.submit(generation)
+        else:
+            generation.halt()  # so that its adapter can be unloaded
 
     def _fit_to_context(self, plan: Plan, published_tokens: int) -> Plan:
         """This worker's context may be shorter than that of the worker that made the plan."""

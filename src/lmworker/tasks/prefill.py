@@ -44,6 +44,7 @@ def cache_prefill(call: Call, request: CachePrefillFields) -> CachePrefillResult
         return cancellation.has_come() or call.is_worker_leaving()
 
     generation, rows = call.runtime.prefill(request)
+    call.runtime.load_adapter(generation, must_stop)
     if not must_stop():
         call.runtime.engine.submit(generation)
     while not wait([rows], _POLL_SECONDS).done:

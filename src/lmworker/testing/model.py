@@ -171,6 +171,7 @@ class ScriptedRuntime(Runtime):
         )
         for field in ("images", "max_image_size", "reasoning_effort", "cache", "cache_trim_tokens"):
             del self._refused[field]
+        del self._refused["adapter"]  # any name is accepted, and nothing is read
 
     def pictures(self, request: Mapping[str, Any]) -> list[Any]:
         """No pictures: a request's images are accepted, and never opened."""

@@ -34,6 +34,7 @@ _ROOM_SECONDS = 0.05
 _FULL_SECONDS = 0.1
 """How often a worker with no free slot asks whether one of its jobs should make way."""
 _CHOOSY_SECONDS = 0.01
+_OFFER_SECONDS = 0.003
 _LOWEST = 9
 _YIELD_SECONDS = 0.004
 """How long a nearly full worker hangs back, so that an emptier one gets the next job."""
@@ -80,6 +81,7 @@ class QueueConsumer:
             most_bytes=most_message_bytes(self._settings),
             max_solo_losses=self._settings.max_solo_losses,
             retention=Jobs(self._settings).retention(),
+            affinity_wait=round(1000 * self._settings.affinity_wait * self._settings.prefix_cache),
         )
         self._strays = Strays(queue, self._settings)
         self._large_calls = LargeCalls()
@@ -97,6 +99,12 @@ class QueueConsumer:
         """The messages that it holds, in the order in which it took them."""
         with self._changed:
             return list(self._held)
+
+    @property
+    def low_priority_limit(self) -> int | None:
+        """How many jobs of priority 6 to 9 it holds at most, if that is less than `limit`."""
+        most = self._worker.low_priority_slots
+        return most and max(1, min(most, self.limit // 2))
 
     @property
     def is_open(self) -> bool:
@@ -156,6 +164,9 @@ class QueueConsumer:
             self._start(found, handle)
         elif found == "busy":
             return
+        elif found == "offered":
+            time.sleep(_OFFER_SECONDS)
+            return
         elif not free_slots:
             with self._changed:
                 self._changed.wait_for(self._free_slots, _FULL_SECONDS)
@@ -177,11 +188,10 @@ class QueueConsumer:
         return max(0, self.limit - len(self._held) + self._large_calls.count)
 
     def _has_enough_of_low_priority(self, held: list[Taken]) -> bool:
-        most = self._worker.low_priority_slots
+        most = self.low_priority_limit
         if most is None:
             return False
-        count = sum(taken.slot.priority_class >= BULK_PRIORITY for taken in held)
-        return count >= max(1, min(most, self.limit // 2))
+        return sum(taken.slot.priority_class >= BULK_PRIORITY for taken in held) >= most
 
     def _take(
         self, tag: str, free_slots: int, pausable: list[Pausable], lowest_class: int

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from lmworker.errors import ConfigError, Unavailable
 from lmworker.host import gpus, health
 from lmworker.journal import worker_registry
+from lmworker.protocol.demand import Pace
 from lmworker.protocol.reports import State, WorkerReport
 from lmworker.runtime.runtime import Runtime
 from lmworker.settings import Settings
@@ -75,6 +76,7 @@ class Reporter:
             state=condition.state,
             problem=condition.problem,
             model=self._settings.model,
+            model_name=self._settings.model_name,
             device=self.device,
             uptime_seconds=time.monotonic() - self._started_at,
             webhook_hosts=self._settings.webhook_hosts,
@@ -91,6 +93,7 @@ class Reporter:
                 "engine": runtime.model.engine,
                 "device": runtime.model.device,
                 "gpus": gpu_ids,
+                "adapters": runtime.adapters.listing() if runtime.adapters else {},
                 "running": len(generate.writer.attempts),
                 "capacity": consumer.limit,
                 "kv_usage": runtime.engine.kv_usage,
@@ -142,10 +145,22 @@ class Reporter:
         report = self.describe()
         with suppress(Unavailable):
             self._connection.run(
-                worker_registry.report(self._id, report, self._believed_for(report.state))
+                worker_registry.report(
+                    self._id, report, self._believed_for(report.state), self._pace()
+                )
             )
         if self._closed.is_set():
             self._sign_off()  # this report may have overtaken the sign-off
+
+    def _pace(self) -> Pace | None:
+        if self._serving is None:
+            return None
+        consumer = self._serving.consumer
+        return Pace(
+            capacity=consumer.limit,
+            low_priority_capacity=consumer.low_priority_limit,
+            target_wait=self._settings.target_wait,
+        )
 
     def _sign_off(self) -> None:
         with suppress(Unavailable):

@@ -5,11 +5,11 @@ import functools
 import itertools
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from lmworker.batch.readers.table import HEADER_LINES, Record, find_header
+from lmworker.batch.readers.table import HEADER_LINES, Candidate, Record, Wanted, find_header
 from lmworker.errors import InvalidRequest, TooLarge
 from lmworker.protocol.lines import Line
 
@@ -24,15 +24,18 @@ _ONE_COLUMN = "\x1f"
 class Delimited:
     """A CSV file's records. The header is the first line that names the wanted columns."""
 
-    def __init__(self, lines: Iterator[Line], wanted: Sequence[str], longest: int) -> None:
+    def __init__(self, lines: Iterator[Line], wanted: Wanted, longest: int) -> None:
         csv.field_size_limit(longest)
         self._lines = lines
         self._again = deque(itertools.islice(lines, HEADER_LINES))
-        (number, delimiter), names = find_header(self._candidates(), wanted)
+        names, number, delimiter = find_header(self._candidates(), wanted)
+        self.header_line = number
         while self._again and self._again[0].number <= number:
             self._again.popleft()
         self.delimiter = delimiter if len(names) > 1 else _ONE_COLUMN
         self.names = _trimmed(names)
+        # Files that were joined repeat their header. A lone word is likelier to be a row.
+        self._skips_headers = len(self.names) > 1 or not wanted.are_for_a_template
 
     def __iter__(self) -> Iterator[Record]:
         """A record that cannot be parsed has its first line as its one cell."""
@@ -59,15 +62,15 @@ class Delimited:
                 cause = f"{len(cells)} cells under {len(self.names)} columns"
                 fault = InvalidRequest(cause, hint=f"quote a cell that has {self.delimiter!r}")
                 yield Record(taken[0].number, cells, fault)
-            elif cells and [cell.strip() for cell in cells] != self.names:
+            elif cells and not (self._skips_headers and list(map(str.strip, cells)) == self.names):
                 yield Record(taken[0].number, list(cells))
 
-    def _candidates(self) -> Iterator[tuple[tuple[int, str], list[str]]]:
+    def _candidates(self) -> Iterator[Candidate]:
         for line, delimiter in itertools.product(list(self._again), ",;\t|"):
             if line.text.count(delimiter) <= MOST_CELLS:
                 with suppress(csv.Error):
                     reader = csv.reader([line.text], delimiter=delimiter, skipinitialspace=True)
-                    yield (line.number, delimiter), next(reader)
+                    yield Candidate(next(reader), line.number, delimiter)
 
     def _feed(self, taken: list[Line]) -> Iterator[str]:
         """The reader would build any number of cells in one call, so they are counted first."""

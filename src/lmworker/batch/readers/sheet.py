@@ -1,31 +1,35 @@
 """One sheet of an XLSX workbook, a row at a time."""
 
 import itertools
+import re
 import sqlite3
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.reader.excel import ExcelReader
+from openpyxl.utils.cell import range_boundaries
 from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 from openpyxl.xml.functions import iterparse
 
 from lmworker.batch.cells import Formatted, text_of
-from lmworker.batch.readers.table import HEADER_LINES, Record, find_header
+from lmworker.batch.readers.table import HEADER_LINES, Candidate, Record, Wanted, find_header
 from lmworker.errors import ConfigError, Error
 
 _IN = f"{{{SHEET_MAIN_NS}}}"
+_MERGE = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+[0-9]+:[A-Z]+[0-9]+)"')
 
 
 class Sheet(ExitStack):
     """With no `name`, it is the first visible sheet that has the wanted columns."""
 
-    def __init__(self, path: Path, wanted: Sequence[str], name: str | None) -> None:
+    def __init__(self, path: Path, wanted: Wanted, name: str | None) -> None:
         super().__init__()
         self._path = path
         with ExitStack() as opened, self._explaining():
@@ -35,15 +39,40 @@ class Sheet(ExitStack):
             sheets = self._sheets(name)
             self.titles = [sheet.title for sheet in sheets]
             """Those of the sheets that it could have been."""
-            (self._sheet, self._header_line), self.names = find_header(self._tops(sheets), wanted)
+            self.names, self.header_line, self._sheet = find_header(self._tops(sheets), wanted)
             self.title: str = self._sheet.title
             self.push(opened.pop_all())
 
     def __iter__(self) -> Iterator[Record]:
         with self._explaining():
+            merges = self._merges()
+            merged: dict[int, tuple[Any, int]] = {}  # by column: a value, and its last line
             for line, cells in self._rows(self._sheet):
-                if line > self._header_line and any(text_of(cell).strip() for cell in cells):
-                    yield Record(line, cells)
+                if line <= self.header_line or not any(text_of(cell).strip() for cell in cells):
+                    continue
+                for column, last_line in merges.get(line, ()):
+                    merged[column] = (cells[column] if column < len(cells) else None, last_line)
+                for column, (value, last_line) in merged.items():
+                    if line <= last_line and value is not None:
+                        cells += [None] * (column + 1 - len(cells))
+                        cells[column] = value
+                yield Record(line, cells)
+
+    def _merges(self) -> dict[int, set[tuple[int, int]]]:
+        """The cells that are merged downwards, by their first line: each column and last line.
+
+        They are listed after the rows, and a search is far quicker than parsing those twice.
+        """
+        found = defaultdict(set)
+        with self._sheet._get_source() as source:
+            text = b""
+            while block := source.read(2**20):
+                text = text[-200:] + block
+                for merge in _MERGE.finditer(text):
+                    column, first, _, last = range_boundaries(merge[1].decode())
+                    if last > first:
+                        found[first].add((column - 1, last))
+        return found
 
     def _sheets(self, name: str | None) -> list[Any]:
         sheets = self._book.worksheets
@@ -54,10 +83,10 @@ class Sheet(ExitStack):
         titles = ", ".join(repr(sheet.title) for sheet in sheets)
         raise ConfigError(f"there is no {name!r}", field="--sheet", hint=f"there is {titles}")
 
-    def _tops(self, sheets: list[Any]) -> Iterator[tuple[tuple[Any, int], list[str]]]:
+    def _tops(self, sheets: list[Any]) -> Iterator[Candidate]:
         for sheet in sheets:
             for line, cells in itertools.islice(self._rows(sheet), HEADER_LINES):
-                yield (sheet, line), list(map(text_of, cells))
+                yield Candidate(list(map(text_of, cells)), line, sheet)
 
     def _rows(self, sheet: Any) -> Iterator[tuple[int, list[Any]]]:
         """openpyxl's own iterator trusts the size that a sheet declares, which is often wrong."""

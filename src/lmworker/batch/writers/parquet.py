@@ -14,6 +14,7 @@ from lmworker.batch.cells import Formatted, text_of
 from lmworker.batch.readers.parquet import ROWS_AT_ONCE, batches
 
 _TEXT = pa.string()
+_FLOATS = pa.list_(pa.float64())
 _VECTOR = pa.list_(pa.float32())
 _TYPES = {
     bool: pa.bool_(),
@@ -36,7 +37,10 @@ def write(path: Path, table: Answered) -> None:
         for types, cell in zip(found, cells[first:], strict=True):
             if cell is not None:
                 types.add(_type_of(cell))
-    fields = list(map(pa.field, names, map(_common_type, found)))
+    kinds = list(map(_common_type, found))
+    if table.vector_column is not None and kinds[table.vector_column - first] == _FLOATS:
+        kinds[table.vector_column - first] = _VECTOR
+    fields = list(map(pa.field, names, kinds))
 
     rows = iter(table)
     originals = batches(table.source.path) if is_copied else itertools.repeat(None)
@@ -69,7 +73,7 @@ def _type_of(cell: Any) -> Any:
     if isinstance(cell, Formatted):
         return _TEXT if cell.is_padded else _type_of(cell.value)
     if isinstance(cell, list) and cell and all(type(number) is float for number in cell):
-        return _VECTOR
+        return _FLOATS
     if type(cell) is int and abs(cell) >= 2**63:
         return _TEXT
     return _TYPES.get(type(cell), _TEXT)

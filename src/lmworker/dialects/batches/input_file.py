@@ -2,6 +2,7 @@
 
 import sqlite3
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 
@@ -15,6 +16,7 @@ from lmworker.settings import GatewaySettings
 
 _MOST_ERRORS = 100
 _LONGEST_ID = 512
+_MOST_MODELS = 64
 _LONGEST_MODEL = 1024
 _DEEPEST = 200
 """A worker must be able to parse a row, even to say that it is past `max_nesting`."""
@@ -25,6 +27,7 @@ class InputFile:
 
     def __init__(self, blocks: Iterator[bytes], endpoint: str, limits: GatewaySettings) -> None:
         self.errors: list[Json] = []
+        self.rows_by_model = Counter[str]()
         self.model: str | None = None
         """The one that every row names, if they all name the same."""
         self._lines = split_lines(blocks, "utf-8", limits.max_request_bytes)
@@ -78,6 +81,8 @@ class InputFile:
         model = row["body"].get("model")
         is_name = isinstance(model, str) and model.isprintable() and len(model) <= _LONGEST_MODEL
         self.model = model if is_name and (self._count == 1 or model == self.model) else None
+        if is_name and (model in self.rows_by_model or len(self.rows_by_model) < _MOST_MODELS):
+            self.rows_by_model[model] += 1
 
     def _parse(self, text: str) -> Json:
         limits = self._limits

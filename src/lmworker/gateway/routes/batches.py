@@ -107,6 +107,7 @@ async def _create(gateway: Gateway, caller: Caller, asked: Json, batch_id: str) 
         "failed_file": caller.new_id(prefix="file-"),
         "keep_output": str(keep_output * 1000),
         "model": read.model,
+        "rows_by_model": json.dumps(read.rows_by_model),
         "errors": json.dumps(read.errors) if read.errors else None,
         "webhook_url": asked.get("webhook_url"),
     }

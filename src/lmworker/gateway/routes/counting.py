@@ -20,10 +20,10 @@ def token_count(
     fields = {name: job[name] for name in ChatFields.__annotations__ if name in job}
 
     async def respond() -> Response:
-        queue = await gateway.router.queue_for(model)
+        target = await gateway.router.find(model)
         try:
             opened = {**fields, "add_generation_prompt": True}
-            counted = await gateway.router.call(queue, TOKENIZE, opened)
+            counted = await gateway.router.call(target, TOKENIZE, opened)
         except Error as error:
             raise renamed(error, field_names) from None
         return as_json({**reply, "input_tokens": counted["token_count"]})

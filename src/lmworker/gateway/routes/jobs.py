@@ -86,9 +86,9 @@ async def create_job(gateway: Gateway, request: Request) -> Response:
             "the gateway chooses it", field="job_id", hint="send an Idempotency-Key header"
         )
     job_id = caller.new_id(request.headers.get("idempotency-key"))
-    queue = await gateway.router.queue_for(fields.pop("model", None))
+    target = await gateway.router.find(fields.pop("model", None))
     return await _created(
-        await gateway.enqueue(caller, queue, {**fields, "job_id": job_id}), caller
+        await gateway.enqueue(caller, target, {**fields, "job_id": job_id}), caller
     )
 
 

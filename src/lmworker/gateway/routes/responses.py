@@ -80,9 +80,9 @@ async def create_response(gateway: Gateway, request: Request) -> Response:
         erases = not asked.is_stored
         return Exchange(gateway, caller, replies, [response_id], b"", origin, erases).response()
 
-    queue = await gateway.router.queue_for(asked.own["model"])
+    target = await gateway.router.find(asked.own["model"])
     try:
-        await gateway.enqueue(caller, queue, {**job, "job_id": response_id}, origin)
+        await gateway.enqueue(caller, target, {**job, "job_id": response_id}, origin)
     except Error as error:
         raise renamed(error, FIELD_NAMES) from None
     note_job(response_id)

@@ -49,8 +49,8 @@ async def rerank(gateway: Gateway, request: Request) -> Response:
 
 def _running(gateway: Gateway, caller: Caller, task: Task[Reply], asked: Translation) -> Response:
     async def respond() -> Response:
-        queue = await gateway.router.queue_for(asked.model)
-        result = await gateway.router.encode(queue, task, caller.as_own(asked.jobs[0]))
+        target = await gateway.router.find(asked.model)
+        result = await gateway.router.encode(target, task, caller.as_own(asked.jobs[0]))
         if isinstance(result, PackedVectors) and len(result.vectors) > _QUICK_VECTORS:
             return await asyncio.to_thread(lambda: as_json(asked.whole([result])))
         return as_json(asked.whole([result]))

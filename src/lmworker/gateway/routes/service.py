@@ -47,7 +47,7 @@ class ModelList(TypedDict):
 
 class ForModel(TypedDict, total=False):
     model: str
-    """A model or a queue. By default, the gateway's own queue."""
+    """A name, a model or a queue. By default, the gateway's own queue."""
 
 
 class UsageQuery(TypedDict, total=False):
@@ -85,7 +85,7 @@ async def get_openapi(gateway: Gateway, request: Request) -> Response:
 
 @routes("GET /v1/models", reply=ModelList)
 async def list_models(gateway: Gateway, request: Request) -> Response:
-    """List the models that have a worker."""
+    """List the model names, and any other models that have a worker."""
     await gateway.keys.caller(request)
     cards = [_card(*pair) for pair in sorted((await gateway.router.models()).items())]
     return as_json({"object": "list", "data": cards, "has_more": False})
@@ -95,7 +95,7 @@ async def list_models(gateway: Gateway, request: Request) -> Response:
 async def get_model(gateway: Gateway, request: Request, name: str) -> Response:
     """Describe one model, named by itself or by its queue."""
     await gateway.keys.caller(request)
-    return as_json(_card(name, await gateway.router.queue_for(name)))
+    return as_json(_card(name, (await gateway.router.find(name)).queue))
 
 
 @routes("GET /v1/capabilities", query=ForModel, reply=Capabilities)
@@ -147,8 +147,8 @@ for _task in TEXT_TASKS:
 
 def _calling(gateway: Gateway, task: Task[Reply], fields: dict[str, Any]) -> Response:
     async def respond() -> Response:
-        queue = await gateway.router.queue_for(fields.pop("model", None))
-        return as_json(await gateway.router.call(queue, task, fields))
+        target = await gateway.router.find(fields.pop("model", None))
+        return as_json(await gateway.router.call(target, task, fields))
 
     return CancellableResponse(respond)
 

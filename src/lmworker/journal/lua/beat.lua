@@ -17,7 +17,7 @@
 -- Uses: losses, slots
 local MOST_LAPSED_AT_ONCE = 1000
 local args = read_arguments()
-local beats_key = prefix .. ':fleet:beats:' .. args.queue
+local beats = beats_key(args.queue)
 
 local function subscribers(worker_id)
   local reply = redis.pcall('PUBSUB', 'NUMSUB', prefix .. ':worker:' .. worker_id)
@@ -69,13 +69,13 @@ end
 
 -- A killed process's sockets close at once, so its channel has no subscriber. A busy one's stay.
 local function end_leases_of_the_dead()
-  local silent = redis.call('ZRANGEBYSCORE', beats_key, '-inf', whole(now - args.grace), 'WITHSCORES')
+  local silent = redis.call('ZRANGEBYSCORE', beats, '-inf', whole(now - args.grace), 'WITHSCORES')
   for i = 1, #silent, 2 do
     local worker_id = silent[i]
     local last_beat = tonumber(silent[i + 1])
     local can_judge = last_beat >= args.seen_since or last_beat + args.lease <= args.lapsed_by
     if can_judge and subscribers(worker_id) == 0 then
-      redis.call('ZREM', beats_key, worker_id)
+      redis.call('ZREM', beats, worker_id)
       -- This is for `claim.lua`, and lasts as long as the longest lease.
       redis.call('SET', gone_key(worker_id), 1, 'EX', 3600)
       for _, held in ipairs(args.held) do requeue(held.name, tags_of(worker_id, held.name)) end
@@ -103,11 +103,11 @@ end
 -- also be talking to a Redis that has just started, so it judges no other worker.
 local own_subscribers = subscribers(args.worker_id)
 if own_subscribers > 0 then
-  redis.call('ZADD', beats_key, whole(now), args.worker_id)
-  redis.call('EXPIRE', beats_key, DAY_SECONDS)
+  redis.call('ZADD', beats, whole(now), args.worker_id)
+  redis.call('EXPIRE', beats, DAY_SECONDS)
   end_leases_of_the_dead()
 else
-  redis.call('ZREM', beats_key, args.worker_id)
+  redis.call('ZREM', beats, args.worker_id)
 end
 
 for _, held in ipairs(args.held) do

@@ -15,7 +15,7 @@
 --
 -- Returns a verdict (see `ClaimVerdict`), the time, and the record's names and values.
 --
--- Uses: sorting, slots, webhooks
+-- Uses: sorting, affinity, webhooks, names
 local args = read_arguments()
 local id = args.job_id
 local record = record_key(id)
@@ -79,7 +79,12 @@ local function move_to_its_lane(job, was_wrongly_refused)
 end
 
 local function is_another_request(is_same_message)
-  if is_ticket or (args.has_no_body and is_same_message) then return false end
+  if is_ticket then
+    -- A job that has followed its name has another ticket, in another queue.
+    local moves, queue = unpack(redis.call('HMGET', record, 'moves', 'queue'))
+    return moves and queue ~= args.queue
+  end
+  if args.has_no_body and is_same_message then return false end
   local digest, queue = unpack(redis.call('HMGET', record, 'digest', 'queue'))
   return (digest and digest ~= args.digest) or (queue and queue ~= args.queue)
 end
@@ -94,6 +99,8 @@ end
 -- Whether another model began the answer. The record notes since when that model has been down.
 local function needs_another_model()
   local fingerprint = redis.call('HGET', record, 'fingerprint')
+  -- The worker compares any adapter itself, once it has read its own copy.
+  fingerprint = fingerprint and string.gsub(fingerprint, ' with adapter %x+$', '')
   if not fingerprint or fingerprint == args.fingerprint then return false end
   if redis.call('EXISTS', queue_key(args.queue, 'model:' .. fingerprint)) == 1 then
     redis.call('HDEL', record, 'mismatch')
@@ -130,7 +137,7 @@ local function verdict()
   end
   if redis.call('HEXISTS', record, 'unparsed') == 1 then describe(job) end
   local was_wrongly_refused = settle_the_tenant(job)
-  if move_to_its_lane(job, was_wrongly_refused) then return 'moved' end
+  if follow_name(job) or move_to_its_lane(job, was_wrongly_refused) then return 'moved' end
   for _, mark in ipairs(args.marks) do
     if redis.call('EXISTS', mark_key(mark)) == 1 then redis.call('HSET', record, 'cancel', 1) end
   end
@@ -145,6 +152,9 @@ local function verdict()
   redis.call('HDEL', record, 'mismatch', 'unseen')
   redis.call('HSET', record, 'status', 'running', 'queue', args.queue,
     'message_id', args.message_id)
+  local name = redis.call('HGET', record, 'name')
+  if name then redis.call('ZREM', followers_key(name), id) end
+  note_prefix(args.queue, id, worker_of(args.owner))
   set_celery_state(job, args.started_state)
   hold(job, args.owner, args.lease, args.takeover_wait)
   return 'yours'

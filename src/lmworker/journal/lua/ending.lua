@@ -2,11 +2,11 @@
 --
 -- Uses: usage, index, webhooks
 
--- Keep a moving average of how long a queue's answers take, for `position.lua`.
+-- Keep a moving average of how long a queue's answers take, for positions and for autoscalers.
 local function note_duration(queue, duration)
   local key = queue_key(queue, 'duration')
   local average = tonumber(redis.call('GET', key) or duration)
-  redis.call('SET', key, whole(0.9 * average + 0.1 * duration), 'EX', DAY_SECONDS)
+  redis.call('SET', key, whole(0.9 * average + 0.1 * duration), 'EX', MONTH_SECONDS)
 end
 
 -- `ending` has the fields of `Ending` in ending.py, whose event has been appended.

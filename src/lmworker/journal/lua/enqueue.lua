@@ -5,6 +5,8 @@
 --   request, digest  the request as JSON, and its hash
 --   mark             the mark that a forgotten job of this id has left
 --   queue, tenant
+--   name, lot        if given, the job goes where that name points, and to `queue` only without it
+--   prefixes         if given, they find the worker that has the prompt's start
 --   priority         it is lowered to the tenant's highest, unless it `is_asked_for`
 --   ticket           the Celery message to push
 --   expires          how long the job may wait for its first start
@@ -20,16 +22,17 @@
 -- Returns 'ok', 'conflict', 'full', 'unwanted', a refusal as JSON, or 'busy' if it should be sent
 -- again.
 --
--- Uses: sorting, batches, webhooks
+-- Uses: sorting, batches, webhooks, names, affinity
 local args = read_arguments()
 local id = args.job_id
 local tenant = args.tenant
 local record = record_key(id)
+args.queue = args.name and queue_of_name(args.name, args.lot) or args.queue
 
 if load(id) then
-  local digest, queue = unpack(redis.call('HMGET', record, 'digest', 'queue'))
+  local digest, queue, name = unpack(redis.call('HMGET', record, 'digest', 'queue', 'name'))
   if digest and digest ~= args.digest then return 'conflict' end
-  if queue and queue ~= args.queue then return 'conflict' end
+  if queue and queue ~= args.queue and name ~= args.name then return 'conflict' end
   return 'ok'
 end
 
@@ -75,6 +78,8 @@ if args.unread then
   redis.call('HSET', record, 'unread', whole(args.unread))
   note_reader(job)
 end
+if args.name then add_follower(job, args.name, args.lot) end
+if args.prefixes then find_home(args.queue, job, args.prefixes) end
 note_queue(args.queue)
 push_back(lane_of_job(args.queue, job), args.ticket, job)
 return 'ok'

@@ -5,7 +5,9 @@
 --   text_lists    the lists for its text tasks
 --   is_exact      read the oldest job's own date, where it has one
 --
--- Returns the depth, the depth for text tasks, the oldest message's wait, and the outcomes' counts.
+-- Returns the depth, the depth for text tasks, the oldest message's wait, the outcomes' counts, the
+-- jobs that workers hold, the depth at low priority, how many other messages need a worker, the
+-- average time of a job, and the workers' pace.
 --
 -- Uses: lanes
 local HOUR = 3600000
@@ -61,4 +63,14 @@ if waiting + text_waiting == 0 and last_used and now - last_used > HOUR then
   redis.call('ZREM', queues_key, args.queue)
 end
 local outcomes = redis.call('HGETALL', queue_key(args.queue, 'outcomes'))
-return {waiting, text_waiting, whole(now - oldest), outcomes}
+local running = redis.call('HLEN', queue_key(args.queue, 'taken'))
+  - redis.call('SCARD', queue_key(args.queue, 'put-off'))
+local at_low_priority = waiting_in_class(args.queue, 6) + waiting_in_class(args.queue, 9)
+-- Only a worker's heartbeat requeues a message whose time has come, or whose worker has gone.
+local others = redis.call('ZCOUNT', queue_key(args.queue, 'due'), '-inf', whole(now))
+  + redis.call('ZCOUNT', queue_key(args.queue .. '.text', 'due'), '-inf', whole(now))
+return {
+  waiting, text_waiting, whole(now - oldest), outcomes, math.max(0, running), at_low_priority, others,
+  redis.call('GET', queue_key(args.queue, 'duration')) or '',
+  redis.call('GET', queue_key(args.queue, 'pace')) or '{}',
+}

@@ -29,6 +29,8 @@ local function mark_key(mark) return prefix .. ':revoked:' .. mark end
 local function queue_key(queue, part) return prefix .. ':queue:' .. queue .. ':' .. part end
 local function first_seen_key(tag) return prefix .. ':first-seen:' .. tag end
 local function gone_key(worker_id) return prefix .. ':fleet:gone:' .. worker_id end
+local function beats_key(queue) return prefix .. ':fleet:beats:' .. queue end
+local sleeping_key = prefix .. ':fleet:sleeping'
 local workers_key = prefix .. ':fleet:workers'
 local workers_due_key = prefix .. ':fleet:due'
 local queues_key = prefix .. ':fleet:queues'

@@ -11,7 +11,19 @@ local function slot_of(queue, tag)
   return text and cjson.decode(text)
 end
 
+local function jobs_held_by(queue, worker_id)
+  return tonumber(redis.call('HGET', queue_key(queue, 'held'), worker_id) or 0)
+end
+
+local function count_held(queue, tag, change)
+  local key = queue_key(queue, 'held')
+  local worker_id = worker_of(tag) or tag
+  if redis.call('HINCRBY', key, worker_id, change) <= 0 then redis.call('HDEL', key, worker_id) end
+  redis.call('EXPIRE', key, DAY_SECONDS)
+end
+
 local function fill_slot(queue, tag, slot)
+  count_held(queue, tag, 1)
   redis.call('HSET', queue_key(queue, 'slots'), tag, cjson.encode(slot))
   redis.call('SADD', running_key(queue, slot.tenant), tag)
 end
@@ -19,6 +31,7 @@ end
 local function free_slot(queue, tag)
   local slot = slot_of(queue, tag)
   if not slot then return end
+  count_held(queue, tag, -1)
   redis.call('HDEL', queue_key(queue, 'slots'), tag)
   redis.call('SREM', running_key(queue, slot.tenant), tag)
   if not limits_of(slot.tenant).max_running then return end

@@ -6,6 +6,7 @@
 --   tag, lease       the name under which the worker holds the message, and for how long
 --   most_bytes       the worker gets only the end of the body of a message that is larger
 --   max_solo_losses
+--   affinity_wait    how long a job may be left to the worker that has its prefix
 --   retention        for the records of stock clients' jobs
 --   free_slots       with none, a message is taken only if one of `pausable` should give way to it
 --   lowest_class     no job of a lower class is taken
@@ -15,8 +16,7 @@
 -- returns the time, the message, the name and the values of its hash of losses, why it must not
 -- run if there is a reason, and its slot.
 --
--- Uses: losses, sorting, preemption
-local LARGEST_TICKET = 2048
+-- Uses: losses, sorting, preemption, affinity
 local LARGE_REQUEST = 32768
 local END_OF_A_BODY = 131072
 local MOST_TENANTS_AT_ONCE = 50
@@ -26,13 +26,8 @@ local args = read_arguments()
 local queue = args.queue
 local taken = queue_key(queue, 'taken')
 local must_make_room = is_full() and not args.is_text
+local worker_id = worker_of(args.tag) or args.tag
 local delay
-
--- The key of a job's record, if this is the ticket that the record names.
-local function record_of_ticket(message)
-  local id = #message <= LARGEST_TICKET and task_id_in(message)
-  if id and redis.call('HGET', record_key(id), 'ticket') == message then return record_key(id) end
-end
 
 -- A request is deleted as its job ends, so in a full Redis a large one may still run.
 local function may_leave(list)
@@ -163,6 +158,10 @@ local function take_from(lane)
     if must_make_room or some_worker_has_room(queue) then return nil end
     slot.pauses = job_to_pause(lane, args.pausable)
     if not slot.pauses then return nil end
+  elseif not must_make_room and not is_for_this_worker(lane, worker_id, args.affinity_wait) then
+    delay = 'offered'
+    ring_bell(queue)
+    return nil
   end
   local has_rivals = redis.call('ZRANGE', queue_key(lane.list, 'waiting'), 1, 1)[1]
   if slot.pauses or (has_rivals and is_newcomer(lane)) then slot.is_urgent = true end
@@ -191,10 +190,9 @@ local function next_job()
 end
 
 -- No job is paused while a worker has a slot to spare.
-local function say_whether_there_is_room(has_room)
+local function say_whether_there_is_room(is_so)
   local key = queue_key(queue, 'room')
-  local worker_id = worker_of(args.tag) or args.tag
-  if has_room then
+  if is_so then
     redis.call('ZADD', key, whole(now + ROOM_LASTS), worker_id)
     redis.call('ZREMRANGEBYSCORE', key, '-inf', whole(now))
     redis.call('PEXPIRE', key, ROOM_LASTS)

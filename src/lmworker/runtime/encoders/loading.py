@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 from lmworker.errors import ConfigError, Error
-from lmworker.runtime.devices import choose_device, choose_dtype
+from lmworker.runtime.devices import choose_device, choose_dtype, keep_within, room_in_share
 from lmworker.runtime.encoders.batch import Batch
 from lmworker.runtime.encoders.encoding import Text
 from lmworker.runtime.encoders.engine import EncoderEngine
@@ -26,6 +26,7 @@ from lmworker.settings import Settings
 
 _ONLY_FOR_GENERATION = (
     *("drafter", "chat_template", "renderer", "tokenizer", "kv_cache_tokens", "gpus_per_worker"),
+    "adapter_dir",
     *(name for name in Settings.model_fields if name.startswith("engine_")),
 )
 _SAMPLES = [
@@ -45,6 +46,7 @@ def load_encoder(files: Checkpoint, kind: Kind, settings: Settings) -> EncoderRu
         raise ConfigError(f"has no use with {files}, which does not generate", field=min(unread))
     recipe = read_recipe(files, kind)
     device = choose_device(settings.device)
+    keep_within(device, settings.memory_share)
     if settings.threads:
         torch.set_num_threads(settings.threads)
     is_native = may_be_native(files.config(), device, settings)
@@ -93,6 +95,7 @@ def load_encoder(files: Checkpoint, kind: Kind, settings: Settings) -> EncoderRu
     )
     del model, body
     gc.collect()  # the CPU's kernels have their own copy of the weights
+    room_in_share(device, settings.memory_share)
     return EncoderRuntime(info, recipe, reader, engine, dimensions, settings)
 
 

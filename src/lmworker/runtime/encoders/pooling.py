@@ -27,9 +27,11 @@ class Pooler:
             for layer in recipe.layers
         ]
         self._normalizes = bool(recipe.layers) and recipe.layers[-1].kind == "Normalize"
+        if self._normalizes:  # that is left until the request has had its say
+            self._layers.pop()
 
     def vectors(self, batch: Batch, hidden: Tensor) -> Tensor:
-        """[texts, dimensions], as the checkpoint makes them."""
+        """[texts, dimensions], as the checkpoint makes them before any last normalisation."""
         hidden = hidden.float()
         vectors = torch.cat([_pool(mode, batch, hidden) for mode in self._recipe.pooling], 1)
         for layer in self._layers:

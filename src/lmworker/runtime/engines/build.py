@@ -72,6 +72,10 @@ def build_engine(
     except CannotBatch as reason:
         if startup.needs_native:
             raise
+        if settings.adapter_dir:
+            raise ConfigError(
+                f"this model cannot take adapters, because {reason}", field="adapter_dir"
+            ) from None
         if draft_model is not None:
             raise ConfigError(
                 f"this model cannot use one, because {reason}", field="drafter"

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from lmworker.runtime.adapters.targets import Targets
 from lmworker.runtime.devices import free_main_memory
 from lmworker.runtime.engines.batched.layout import AttentionLayer, CacheLayout, StatePart
 from lmworker.runtime.engines.batched.probe import Probe
@@ -33,6 +34,8 @@ class Startup(NamedTuple):
     quantization: str | None = None
     """What those kernels are to make of the weights."""
     saved_weights: "SavedWeights | None" = None
+    targets: Targets | None = None
+    """If it is to take adapters, the runner adds its layers to these."""
 
 
 def is_expected(config: Any, settings: Settings) -> bool:
@@ -92,7 +95,7 @@ def _runner(model: Any, layout: CacheLayout, startup: Startup) -> Runner:
     size = sum(weight.nbytes for weight in model.parameters())
     if not startup.quantization and size > free_main_memory():
         raise Unsupported("there is no memory for their copy of the weights")
-    return NativeRunner(model, layout, startup.quantization, startup.saved_weights)
+    return NativeRunner(model, layout, startup.quantization, startup.saved_weights, startup.targets)
 
 
 def _save_weights(startup: Startup) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from lmworker.protocol.plan import Sampling
+from lmworker.runtime.adapters.targets import Targets
 from lmworker.runtime.engines import cpu_path
 from lmworker.runtime.engines.batched.layout import CacheLayout, CannotBatch
 from lmworker.runtime.engines.batched.probe import PicturePrompt, Probe
@@ -21,6 +22,7 @@ from lmworker.runtime.engines.sampling import sampler
 from lmworker.runtime.engines.sampling.row import SamplingRow
 from lmworker.runtime.engines.speculation.speculator import MAX_DRAFT_TOKENS
 from lmworker.runtime.engines.stock import experts
+from lmworker.runtime.engines.stock.adapters import hook_adapters
 from lmworker.runtime.engines.stock.hooks import ATTENTION, HookedModel
 from lmworker.runtime.engines.stock.runner import StockRunner
 from lmworker.runtime.engines.stock.survey import Survey, survey
@@ -75,19 +77,26 @@ def fastest_runner(
             return native
     if startup.needs_native:
         raise CannotBatch("the CPU's kernels do not run it")
+    targets = startup.targets
+    if targets is not None:
+        targets.clear()  # of whatever the CPU's kernels have added before they failed
     plain = _stock(model, surveyed, probe)
     if mixtures := experts.dense_mixtures(model):
         with feature_check("the grouping of experts", {}), experts.grouping(mixtures):
             probe.check(plain)
     if is_triton and settings.native_kernels:
         graph_tokens = decode_tokens if settings.cuda_graphs else 0
-        return _triton(model, plain, probe, graph_tokens, settings, features)
+        if targets is not None:
+            hook_adapters(plain, targets)
+        return _triton(model, plain, probe, graph_tokens, settings, features, targets)
     if prepack.can_prepack(model.device, model.dtype):
         with feature_check("prepacked_weights", features):
             prepack.prepack(model)
             probe.check(plain)
         if not features["prepacked_weights"]:
             prepack.unpack(model)
+    if targets is not None:
+        hook_adapters(plain, targets)
     return plain
 
 
@@ -170,6 +179,7 @@ def _triton(
     graph_tokens: int,
     settings: Settings,
     features: Features,
+    targets: Targets | None,
 ) -> Runner:
     try:
         from lmworker.runtime.engines.gpu.fast_paths import fastest_triton_runner
@@ -177,7 +187,7 @@ def _triton(
         log.warning("The GPU's fast paths are off, as they need Triton: %s", error)
         return plain
     jobs = graph_tokens // (1 + MAX_DRAFT_TOKENS) if settings.speculation else graph_tokens
-    return fastest_triton_runner(model, plain, probe, graph_tokens, jobs, features)
+    return fastest_triton_runner(model, plain, probe, graph_tokens, jobs, features, targets)
 
 
 def _stock(model: Any, surveyed: Survey, probe: Probe) -> StockRunner:

@@ -9,7 +9,7 @@ import torch
 
 from lmworker.errors import ConfigError
 from lmworker.protocol.plan import Sampling
-from lmworker.runtime.devices import free_memory
+from lmworker.runtime.devices import free_memory, room_in_share
 from lmworker.runtime.engines.batched.layout import CacheLayout, PoolSize
 from lmworker.runtime.engines.batched.pages import PAGE, pages_for
 from lmworker.runtime.engines.batched.runner import PictureRows, Runner
@@ -111,7 +111,9 @@ def pool_size(
     """
     # Main memory is shared with other programs.
     share = settings.kv_cache_share or (0.9 if device.type == "cuda" else 0.25)
-    budget = int(free_memory(device) * share)
+    for_adapters = settings.adapter_max_bytes if settings.adapter_dir else 0
+    own_room = room_in_share(device, settings.memory_share)
+    budget = int(min((free_memory(device) - for_adapters) * share, (own_room - for_adapters) * 0.9))
     states = 0
     if layout.states:
         for_states = budget // 2
@@ -144,9 +146,11 @@ def pool_size(
         pages = bisect.bisect_left(candidates, True, key=is_too_large)
     context = min(limits.context, pages * PAGE)
     if not pages or (settings.max_context and context < limits.context):
+        lower = "max_context or adapter_max_bytes" if for_adapters else "max_context"
+        higher = "memory_share" if settings.memory_share else "kv_cache_tokens or kv_cache_share"
         raise ConfigError(
             f"the KV pool holds {pages * PAGE} tokens, less than one context of {limits.context}",
-            hint="lower max_context, raise kv_cache_tokens or kv_cache_share, or free some memory",
+            hint=f"lower {lower}, raise {higher}, or free some memory",
         )
     if context < limits.context:
         log.warning("The context is cut to %d tokens, all that the KV pool holds", context)

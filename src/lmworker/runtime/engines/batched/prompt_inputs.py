@@ -40,6 +40,7 @@ class PromptInputs:
         plan = generation.plan
         max_length = len(plan.prompt_ids) + plan.max_tokens
         sequence = Sequence(plan.prompt_ids + generation.token_ids, plan.cache_salt, max_length)
+        sequence.adapter = generation.adapter
         if plan.pictures:
             sequence.hash_as(plan.marked_ids())
         if generation.saved_prefix:

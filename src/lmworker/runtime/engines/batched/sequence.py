@@ -4,6 +4,10 @@ import sys
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lmworker.runtime.adapters.weights import Lora
 
 EMPTY_STATE = 0
 """This slot holds zeros, the state before the first token, and is never written."""
@@ -25,6 +29,7 @@ class Sequence:
         """The prompt, and then the answer so far."""
         self.salt = salt
         """Sequences with different salts share no pages."""
+        self.adapter: Lora | None = None
         self.max_length = max_length
         """The number of ids at which the answer ends."""
         self.pending = 0
@@ -129,3 +134,18 @@ class Span:
             first = max(first, self.start)
             positions[first - self.start :] = range(first + shift, self.end + shift)
         return positions
+
+
+def rows_by_adapter(spans: list[Span]) -> "tuple[dict[Lora, list[int]], dict[Lora, list[int]]]":
+    """Each adapter's rows among the spans' tokens, end to end, and among their outputs."""
+    tokens: dict[Lora, list[int]] = {}
+    outputs: dict[Lora, list[int]] = {}
+    token = output = 0
+    for span in spans:
+        if adapter := span.sequence.adapter:
+            tokens.setdefault(adapter, []).extend(range(token, token + len(span.ids)))
+            if span.outputs:
+                outputs.setdefault(adapter, []).extend(range(output, output + span.outputs))
+        token += len(span.ids)
+        output += span.outputs
+    return tokens, outputs

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lmworker.runtime.engines.batched.runner import PictureRows
+from lmworker.runtime.engines.families.adapted import Adapted, unwrap
 from lmworker.runtime.engines.families.ops import (
     Activation,
     Attention,
@@ -74,17 +75,17 @@ class PlainOps:
         self.pictures = pictures
         self._angles: dict[Rope, Tensor] = {}
 
-    def embed(self, table: Tensor, scale: float) -> Tensor:
+    def embed(self, table: Tensor | Adapted, scale: float) -> Tensor:
         """The first layer's input."""
-        own = table[self.step.ids.clamp_min(0)] * scale
+        own = self._rows_of(table, self.step.ids.clamp_min(0)) * scale
         return own if self.pictures is None else self._or_pictures(own, self.pictures.embeddings)
 
-    def look_up(self, table: Tensor, scale: float) -> Tensor:
+    def look_up(self, table: Tensor | Adapted, scale: float) -> Tensor:
         """Another table's rows."""
         ids = self.step.ids[:, None]
         if self.pictures is not None:
             ids = self._or_pictures(ids, self.pictures.ids[:, None])
-        return table[ids[:, 0]] * scale
+        return self._rows_of(table, ids[:, 0]) * scale
 
     def add_pictures(self, x: Tensor, layer: int) -> Tensor:
         """DeepStack."""
@@ -122,9 +123,13 @@ class PlainOps:
             return x * functional.gelu(gates, approximate="tanh")
         return x * torch.sigmoid(gates)
 
-    def linear(self, x: Tensor, matrix: Linear) -> Tensor:
+    def linear(self, x: Tensor, matrix: Linear | Adapted, is_head: bool = False) -> Tensor:
         """A product."""
-        return functional.linear(x, matrix.weight, matrix.bias)
+        own, targets = unwrap(matrix)
+        out = functional.linear(x, own.weight, own.bias)
+        if targets:
+            self.step.adapt(out, x, targets, is_head)
+        return out
 
     def gated(self, x: Tensor, matrix: Linear, activation: Activation) -> Tensor:
         """An MLP's first half."""
@@ -196,7 +201,7 @@ class PlainOps:
 
     def head(self, x: Tensor, matrix: Linear, softcap: float | None = None) -> Tensor:
         """The logits of the step's wanted rows."""
-        logits = self.linear(x.index_select(0, self.step.wanted), matrix)
+        logits = self.linear(x.index_select(0, self.step.wanted), matrix, is_head=True)
         return logits if softcap is None else torch.tanh(logits / softcap) * softcap
 
     def cos_sin(self, rope: Rope) -> Tensor:
@@ -211,6 +216,13 @@ class PlainOps:
             angles = positions * rope.frequencies
             self._angles[rope] = torch.cat([angles.cos(), angles.sin()], 1) * rope.amplitude
         return self._angles[rope]
+
+    def _rows_of(self, table: Tensor | Adapted, ids: Tensor) -> Tensor:
+        own, targets = unwrap(table)
+        rows: Tensor = own[ids]
+        if targets:
+            self.step.adapt(rows, ids, targets)
+        return rows
 
     def _or_pictures(self, own: Tensor, given: Tensor) -> Tensor:
         """`own` [tokens, width], but with its row of `given` for each picture token."""

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lmworker.runtime.adapters.targets import Target
+from lmworker.runtime.adapters.weights import Factors, Lora
 from lmworker.runtime.engines.batched.layout import AttentionLayer, CacheLayout, PoolSize
 from lmworker.runtime.engines.batched.pages import PAGE, pages_for
 from lmworker.runtime.engines.batched.pool import Pool
@@ -14,6 +16,7 @@ from lmworker.runtime.engines.batched.runner import PictureRows, Runner
 from lmworker.runtime.engines.batched.sequence import FIRST_STATE, SPARE_STATE, Sequence, Span
 from lmworker.runtime.engines.gpu.experts import grouped_forward
 from lmworker.runtime.engines.gpu.inputs import LONGEST_NARROW, Packer
+from lmworker.runtime.engines.gpu.kernels import lora
 from lmworker.runtime.engines.gpu.kernels.experts import FEW_ROWS
 from lmworker.runtime.engines.gpu.runner import TritonRunner
 from lmworker.runtime.engines.gpu.step import TritonStep
@@ -96,6 +99,27 @@ def check_experts(modules: list[Any]) -> None:
             given = (x, chosen.to(down.device), weights.to(down))
             error = float(_errors(grouped_forward(module, *given), module(*given)).max())
             _require_small(error, down.dtype, "transformers' experts")
+
+
+@torch.inference_mode()
+def check_adapters(dtype: torch.dtype, device: torch.device) -> None:
+    """Raise if the adapters' kernel differs from torch's products, at ragged sizes."""
+    random = torch.Generator().manual_seed(0)
+    targets = [Target(1, 300, 24), Target(0, 300, 2100)]
+    factors = [Factors(target, rank, 0.01) for target, rank in zip(targets, (5, 20), strict=True)]
+
+    def draw(layer: Factors) -> tuple[Tensor, Tensor]:
+        down = torch.randn(layer.rank, layer.target.inputs, generator=random)
+        return down, torch.randn(layer.target.outputs, layer.rank, generator=random)
+
+    adapter = Lora(factors, draw, len(targets), dtype, device)
+    x = torch.randn(5, 300, generator=random).to(device, dtype)
+    found = torch.randn(5, 2124, generator=random).to(device, dtype)
+    expected = found.clone()
+    expected[1:4] += torch.cat([adapter.change(target, x[1:4]) for target in targets], 1)  # type: ignore[misc]
+    blocks = [[0, 0, 0, 0], [1, 3, *divmod(adapter.address, 2**lora.ADDRESS_BITS)]]
+    lora.add_products(found, x, targets, torch.tensor(blocks, dtype=torch.int32, device=device))
+    _require_small(float(_errors(found, expected).max()), dtype, "torch's products")
 
 
 def check_long_spans(runner: Runner, plain: Runner, sample_ids: list[int]) -> None:

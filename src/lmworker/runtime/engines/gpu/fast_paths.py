@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+from lmworker.errors import ConfigError
+from lmworker.runtime.adapters.targets import Targets
 from lmworker.runtime.engines.batched.probe import Probe
 from lmworker.runtime.engines.batched.runner import Runner
 from lmworker.runtime.engines.families.ops import Unsupported
@@ -16,7 +18,13 @@ log = logging.getLogger(__name__)
 
 
 def fastest_triton_runner(
-    model: Any, plain: StockRunner, probe: Probe, graph_tokens: int, jobs: int, features: Features
+    model: Any,
+    plain: StockRunner,
+    probe: Probe,
+    graph_tokens: int,
+    jobs: int,
+    features: Features,
+    targets: Targets | None = None,
 ) -> Runner:
     """Graphs are for steps of up to `graph_tokens`, if that is not 0. Notes the paths that hold."""
     best: Runner = plain
@@ -37,13 +45,17 @@ def fastest_triton_runner(
 
     try:
         with feature_check("fused_layers", features, passing=Unsupported):
-            fused = family_forward(model)
+            own_targets = None if targets is None else Targets()
+            fused = family_forward(model, own_targets)
             runner = TritonRunner(plain, fused)
             probe.check(runner)
             if plain.layout.states:
                 checks.check_long_spans(runner, plain, probe.sample_ids)
             best = runner
             forward = fused
+            if targets is not None and own_targets:
+                targets.clear()
+                targets.update(own_targets)
     except Unsupported as reason:
         log.info("The fused layers are off: %s", reason)
 
@@ -55,4 +67,17 @@ def fastest_triton_runner(
             probe.check(runner)
             checks.check_graphs(runner, probe.sample_ids)
             best = runner
+    if targets is not None:
+        assert isinstance(best, TritonRunner)
+        _take_adapters(best, model)
     return best
+
+
+def _take_adapters(runner: TritonRunner, model: Any) -> None:
+    passed: Features = {}
+    with feature_check("the adapters' kernel", passed):
+        checks.check_adapters(model.dtype, model.device)
+    if not passed:
+        hint = "start with --no-native-kernels"
+        raise ConfigError("its kernel fails on this GPU", field="adapter_dir", hint=hint)
+    runner.takes_adapters = True

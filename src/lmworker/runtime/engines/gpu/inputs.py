@@ -11,6 +11,7 @@ from torch import Tensor
 from lmworker.runtime.engines.batched.layout import NEVER, CacheLayout, PoolSize
 from lmworker.runtime.engines.batched.pages import PAGE
 from lmworker.runtime.engines.batched.sequence import EMPTY_STATE, SPARE_STATE, Span
+from lmworker.runtime.engines.gpu.kernels import lora
 from lmworker.runtime.engines.gpu.kernels.attention import Blocks, block_tokens
 from lmworker.runtime.engines.gpu.kernels.prepare import prepare
 from lmworker.runtime.engines.gpu.page_lists import UNUSED_ENTRY, PageLists
@@ -32,6 +33,8 @@ class Shape(NamedTuple):
     narrow_tokens: int
     span_groups: tuple[tuple[int, int], ...]
     """If the model is recurrent: each length of span, shortest first, and how many have it."""
+    adapter_blocks: tuple[int, int] = (0, 0)
+    """Of the tokens, and of the outputs."""
 
     @property
     def narrow_spans(self) -> int:
@@ -58,6 +61,8 @@ class TritonBatch(NamedTuple):
     spans: Tensor
     """[spans, 4], shortest first: its first row, its length, and the slots of its state before
     and after. It is empty unless the model is recurrent."""
+    adapter_blocks: tuple[Tensor, Tensor]
+    """Of the tokens, and of the outputs: see `kernels/lora.py`."""
 
     def prepare(self, sampled: Tensor) -> None:
         """Complete it on the device, given the tokens of the step before."""
@@ -73,8 +78,14 @@ class Packer:
     """Lays steps out for one model and one pool. A model pays only for the parts that it reads."""
 
     def __init__(
-        self, layout: CacheLayout, vocab_size: int, size: PoolSize, device: torch.device
+        self,
+        layout: CacheLayout,
+        vocab_size: int,
+        size: PoolSize,
+        device: torch.device,
+        takes_adapters: bool = False,
     ) -> None:
+        self._takes_adapters = takes_adapters
         self._narrow_size = _block_size(layout, is_wide=False)
         self._wide_size = _block_size(layout, is_wide=True)
         self._is_recurrent = bool(layout.states)
@@ -92,9 +103,9 @@ class Packer:
         # Each long span can end in a block that is not full.
         wide_blocks = tokens // self._wide_size + wide_spans if has_wide else 0
         groups = ((1, tokens), (LONGEST_NARROW + 1, wide_spans))[: 2 if has_wide else 1]
-        return Shape(
-            tokens, tokens, tokens, wide_blocks, tokens, groups if self._is_recurrent else ()
-        )
+        span_groups = groups if self._is_recurrent else ()
+        adapter_blocks = (tokens, tokens) if self._takes_adapters else (0, 0)
+        return Shape(tokens, tokens, tokens, wide_blocks, tokens, span_groups, adapter_blocks)
 
     def length(self, shape: Shape) -> int:
         """How many integers a step takes."""
@@ -105,14 +116,16 @@ class Packer:
         sizes = self._sizes(shape)
         starts = itertools.accumulate(map(_aligned, sizes), initial=0)
         parts = [buffer[start : start + size] for start, size in zip(starts, sizes, strict=False)]
-        ids, sources, positions, slots, entries, rope, window_slots, is_long, wanted = parts[:-3]
-        narrow, wide, spans = (part.unflatten(0, (-1, _TABLE_FIELDS)) for part in parts[-3:])
+        ids, sources, positions, slots, entries, rope, window_slots, is_long, wanted = parts[:-5]
+        tables = [part.unflatten(0, (-1, _TABLE_FIELDS)) for part in parts[-5:]]
+        narrow, wide, spans, of_tokens, of_outputs = tables
         return TritonBatch(
             *(shape, self.lists, ids, sources, positions, slots, entries),
             *(rope, window_slots, is_long, wanted),
             narrow=Blocks(narrow, self._narrow_size),
             wide=Blocks(wide, self._wide_size),
             spans=spans,
+            adapter_blocks=(of_tokens, of_outputs),
         )
 
     def pack(
@@ -155,6 +168,11 @@ class Packer:
                 wide_row += count
                 wanted += range(wide_row - span.outputs, wide_row)
         tokens += wide_tokens
+        of_tokens: list[int] = []
+        of_outputs: list[int] = []
+        if self._takes_adapters:
+            of_tokens = _adapter_blocks(in_rows, [len(span.ids) for span in in_rows])
+            of_outputs = _adapter_blocks(spans, [span.outputs for span in spans])
 
         shape = bucket or Shape(
             tokens=wide_row,
@@ -163,10 +181,11 @@ class Packer:
             wide_blocks=len(wide) // _TABLE_FIELDS,
             narrow_tokens=narrow_tokens,
             span_groups=_span_groups(spans) if self._is_recurrent else (),
+            adapter_blocks=(len(of_tokens) // _TABLE_FIELDS, len(of_outputs) // _TABLE_FIELDS),
         )
         parts = [*self._token_parts(tokens, in_rows, picture_rows), wanted, narrow, wide]
         parts.append(_span_table(in_rows, shape) if self._is_recurrent else [])
-        return shape, self._fill(shape, parts)
+        return shape, self._fill(shape, [*parts, of_tokens, of_outputs])
 
     def _token_parts(
         self, tokens: list[int], spans: list[Span], picture_rows: int
@@ -199,12 +218,13 @@ class Packer:
             shape.narrow_blocks * _TABLE_FIELDS,
             shape.wide_blocks * _TABLE_FIELDS,
             sum([count for _, count in shape.span_groups]) * _TABLE_FIELDS,
+            *[blocks * _TABLE_FIELDS for blocks in shape.adapter_blocks],
         ]
 
     def _fill(self, shape: Shape, parts: list[list[int]]) -> Tensor:
         spare_slot = self._size.pages * PAGE
         spare_window_slot = self._size.window_pages * PAGE
-        fillers = (0, -1, 0, spare_slot, UNUSED_ENTRY, 0, spare_window_slot, 0, 0, 0, 0, 0)
+        fillers = (0, -1, 0, spare_slot, UNUSED_ENTRY, 0, spare_window_slot, *[0] * 7)
         values: list[int] = []
         for part, filler, size in zip(parts, fillers, self._sizes(shape), strict=True):
             values += part
@@ -246,6 +266,19 @@ def _blocks(span: Span, row: int, offset: int, size: int) -> list[int]:
     fields: list[int] = []
     for at in range(0, len(span.ids), size):
         fields += (row + at, min(size, len(span.ids) - at), span.start + at, offset)
+    return fields
+
+
+def _adapter_blocks(spans: list[Span], lengths: list[int]) -> list[int]:
+    """The blocks of the spans that have adapters, if spans of these lengths lie end to end."""
+    fields: list[int] = []
+    row = 0
+    for span, length in zip(spans, lengths, strict=True):
+        if adapter := span.sequence.adapter:
+            address = divmod(adapter.address, 2**lora.ADDRESS_BITS)
+            for at in range(0, length, lora.ROWS):
+                fields += (row + at, min(lora.ROWS, length - at), *address)
+        row += length
     return fields
 
 

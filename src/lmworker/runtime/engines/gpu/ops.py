@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lmworker.runtime.adapters.targets import Targets
 from lmworker.runtime.engines.batched.runner import PictureRows
 from lmworker.runtime.engines.families.ops import Activation, Attention, DeltaRule, Experts, Norm
 from lmworker.runtime.engines.families.plain import Linear, PlainLoader, PlainOps
@@ -16,9 +17,11 @@ from lmworker.runtime.engines.gpu.kernels.rotate import rotate_and_store
 from lmworker.runtime.engines.gpu.step import TritonStep
 
 
-def family_forward(model: Any) -> Callable[[TritonStep, PictureRows | None], Tensor]:
+def family_forward(
+    model: Any, targets: Targets | None = None
+) -> Callable[[TritonStep, PictureRows | None], Tensor]:
     """A model's forward pass as its family writes it, on its own weights. Raises `Unsupported`."""
-    family = load_family(model, PlainLoader())
+    family = load_family(model, PlainLoader(), targets)
     return lambda step, pictures: family.forward(TritonOps(step, pictures))
 
 

@@ -48,6 +48,8 @@ class TritonRunner(HasPool):
         model = plain.hooked.model
         self.layout = plain.layout
         self.buckets = buckets
+        self.takes_adapters = False
+        """This counts from the next `allocate`. It puts a kernel for each matrix in the graphs."""
         self.records_decoding_only = records_decoding_only
         self._device = model.device
         self._vocab_size = model.get_input_embeddings().num_embeddings
@@ -63,7 +65,9 @@ class TritonRunner(HasPool):
         window_pages = size.window_pages + 1 if size.window_pages else 0
         padded = PoolSize(size.pages + 1, window_pages, size.states)
         self.pool = Pool(self.layout, padded, self._device)
-        self._packer = Packer(self.layout, self._vocab_size, size, self._device)
+        self._packer = Packer(
+            self.layout, self._vocab_size, size, self._device, self.takes_adapters
+        )
         if self.buckets:
             self._record()
 

@@ -1,14 +1,17 @@
 """One forward pass's attention and states, on the Triton kernels."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from lmworker.runtime.adapters.targets import Target
 from lmworker.runtime.engines.batched.pool import Pool
 from lmworker.runtime.engines.batched.runner import PictureRows
 from lmworker.runtime.engines.gpu.inputs import TritonBatch
 from lmworker.runtime.engines.gpu.kernels.attention import Context, Partials, attend
+from lmworker.runtime.engines.gpu.kernels.lora import add_products
 from lmworker.runtime.engines.stock.attention import StateGroup
 
 
@@ -45,6 +48,14 @@ class TritonStep:
             groups.append(StateGroup(rows[:, None] + steps, sources, targets))
             first += count
         return groups
+
+    def adapt(
+        self, out: Tensor, x: Tensor, targets: Sequence[Target], is_head: bool = False
+    ) -> None:
+        """One kernel, whichever adapters the step has."""
+        blocks = self.batch.adapter_blocks[is_head]
+        if len(blocks):
+            add_products(out, x, targets, blocks)
 
     def slots(self, index: int) -> Tensor:
         """Where an attention layer stores each token's keys and values."""

@@ -150,6 +150,7 @@ class Product(NamedTuple):
     groups: Array  # [experts, 3]: the rows of each expert that has any. Empty for one matrix.
     activation: int  # or NOT_GATED, or PLAIN_GELU
     softcap: float  # or 0
+    changes: Array = np.zeros((0, 0), np.float32)  # from `lora.adapt`; a gate's columns come first
 
 
 @operation
@@ -169,7 +170,7 @@ def project(thread: Thread, step: Step, op: Product) -> None:
             ahead = ((next_expert - expert) * panel_count + next_panel - panel) * size
         _multiply_panel(tile, op.inputs[first:end], panels[expert, panel], ahead)
         if thread_pool.claim(thread):
-            _finish(op, op.out[first:end], tile, expert, panel)
+            _finish(op, step, op.out[first:end], tile, expert, panel)
 
 
 @kernel
@@ -221,12 +222,19 @@ def _multiply(zeros: Sums, out: Array, inputs: Array, panel: Array, ahead: int, 
 
 
 @kernel
-def _finish(op: Product, out: Array, tile: Array, expert: int, panel: int) -> None:
+def _finish(op: Product, step: Step, out: Array, tile: Array, expert: int, panel: int) -> None:
     at = panel * COLUMNS
     bias = op.matrix.bias[expert]
     for row in range(len(out)):
         left = load(tile[row], 0) + load(bias, at)
         right = load(tile[row], LANES) + load(bias, at + LANES)
+        if len(op.changes) and step.is_adapted[0 if op.rows_per_token else 1, row]:
+            is_gated = op.activation >= 0
+            column = panel * LANES if is_gated else at
+            left = left + load(op.changes[row], column)
+            right = right + load(
+                op.changes[row], column + (op.matrix.outputs // 2 if is_gated else LANES)
+            )
         if op.activation == PLAIN_GELU:
             left = gelu(left)
             right = gelu(right)

@@ -1,10 +1,14 @@
 """The CPU's `Ops`. It computes nothing: each operation notes the instructions that will."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from lmworker.runtime.adapters.targets import Target
+from lmworker.runtime.adapters.weights import CHUNK
+from lmworker.runtime.engines.families.adapted import unwrap
 from lmworker.runtime.engines.families.ops import (
     Activation,
     Attention,
@@ -14,7 +18,7 @@ from lmworker.runtime.engines.families.ops import (
     Rope,
     Unsupported,
 )
-from lmworker.runtime.engines.native import attention, delta_rule, experts, linear, rope, rows
+from lmworker.runtime.engines.native import attention, delta_rule, experts, linear, lora, rope, rows
 from lmworker.runtime.engines.native.linear import NOT_GATED, Matrix
 from lmworker.runtime.engines.native.pool import NativePool, by_vector
 from lmworker.runtime.engines.native.program import (
@@ -66,6 +70,7 @@ class Recorder:
 
     def look_up(self, table: Matrix | Array, scale: float) -> Buffer:
         """A table's rows."""
+        table, targets = unwrap(table)
         length, width = (table.outputs, table.inputs) if isinstance(table, Matrix) else table.shape
         self.table_lengths.append(length)
         out = _rows(width, np.float32)
@@ -77,6 +82,9 @@ class Recorder:
             self._note(linear.gather_from_panels, linear.TiedEmbedding, out, table, scale, scratch)
         else:
             self._note(rows.gather, rows.Gather, out, table, scale, False)
+        for target in targets:
+            operands = (out, target.number, target.inputs, float(scale), *self._lora_operands())
+            self._note(lora.adapt_table, lora.AdaptTable, *operands)
         return out
 
     def add_pictures(self, x: Buffer, layer: int) -> Buffer:
@@ -237,8 +245,11 @@ class Recorder:
         groups: Buffer | Array = _NO_GROUPS,
         softcap: float = 0,
     ) -> Buffer:
+        matrix, targets = unwrap(matrix)
         length, width = x.shape
         assert isinstance(length, Length)
+        changes = self._changes(x, matrix, targets, activation) if targets else _NO_ROWS
+        assert isinstance(width, int)
         assert width == matrix.inputs
         if activation in (NOT_GATED, linear.PLAIN_GELU):
             padded = matrix.outputs + -matrix.outputs % COLUMNS
@@ -264,8 +275,38 @@ class Recorder:
             groups=groups,
             activation=activation,
             softcap=float(softcap),
+            changes=changes,
         )
         return out
+
+    def _changes(
+        self, x: Buffer, matrix: Matrix, targets: tuple[Target, ...], activation: int
+    ) -> Buffer:
+        """What adapters add to a product."""
+        length, width = x.shape
+        starts = itertools.accumulate((target.outputs for target in targets), initial=0)
+        columns = list(starts) if activation == NOT_GATED else [0, matrix.outputs // 2]
+        table = [
+            (t.number, at, t.inputs, t.outputs) for t, at in zip(targets, columns, strict=False)
+        ]
+        padded = matrix.outputs + -matrix.outputs % COLUMNS + CHUNK
+        out = Buffer((length, padded), np.float32)
+        like_weights, low = self._lora_operands()
+        self._note(
+            lora.adapt,
+            lora.Adapt,
+            out=out,
+            inputs=x,
+            targets=np.array(table, np.int64),
+            is_head=length == OUTPUTS,
+            like_weights=like_weights,
+            widened=Buffer((THREADS, 2, width), np.float32),
+            low=low,
+        )
+        return out
+
+    def _lora_operands(self) -> tuple[Array, Buffer]:
+        return np.zeros(0, self._stored), Buffer((THREADS, 2 * CHUNK), np.float32)
 
     def _cos_sin(self, given: Rope) -> Buffer:
         if given not in self._angles:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lmworker.runtime.adapters.targets import Targets
 from lmworker.runtime.engines.batched.layout import CacheLayout, PoolSize
 from lmworker.runtime.engines.batched.runner import PictureRows
 from lmworker.runtime.engines.batched.sequence import Span
@@ -32,10 +33,11 @@ class NativeRunner:
         layout: CacheLayout,
         quantization: str | None = None,
         saved: SavedWeights | None = None,
+        targets: Targets | None = None,
     ) -> None:
         """Raises `Unsupported` if the kernels cannot run the model, which is on the CPU.
 
-        `quantization` is None, "int8" or "int4".
+        `quantization` is None, "int8" or "int4". With `targets`, it takes adapters.
         """
         if not {"+avx2", "+fma"} <= FEATURES:
             raise Unsupported("they need an x86-64 processor with AVX2")
@@ -45,11 +47,12 @@ class NativeRunner:
         if bits:
             self.cache_identity = f"NativeRunner, quantized in format {VERSION}"
         self.layout = layout
+        self._takes_adapters = targets is not None
         self._pool = NativePool(layout)
         self._recorder = Recorder(self._pool)
         new_loader = functools.partial(NativeLoader, model, bits)
         loader = saved.loader(new_loader) if saved else new_loader()
-        self._logits = load_family(model, loader).forward(self._recorder)
+        self._logits = load_family(model, loader, targets).forward(self._recorder)
         capacity = Capacity(torch.get_num_threads(), tokens=64, outputs=16, context=1024)
         self.program = Program(self._recorder.instructions, capacity)
         self.allocate(PoolSize(1))
@@ -64,7 +67,9 @@ class NativeRunner:
         if pictures is not None:
             self._check(pictures)
         vocab_size = min(self._recorder.table_lengths)
-        step = step_of(spans, pictures, self._pool.size, vocab_size, bool(self.layout.states))
+        is_recurrent = bool(self.layout.states)
+        size = self._pool.size
+        step = step_of(spans, pictures, size, vocab_size, is_recurrent, self._takes_adapters)
         self._make_room(step, max(span.end for span in spans))
         self.program.run(step)
         return torch.from_numpy(self._logits.array[: len(step.wanted), : self._logits.width])

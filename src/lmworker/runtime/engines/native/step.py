@@ -7,12 +7,22 @@ import numpy as np
 from lmworker.runtime.engines.batched.layout import PoolSize
 from lmworker.runtime.engines.batched.pages import pages_for
 from lmworker.runtime.engines.batched.runner import PictureRows
-from lmworker.runtime.engines.batched.sequence import EMPTY_STATE, FIRST_STATE, Sequence, Span
+from lmworker.runtime.engines.batched.sequence import (
+    EMPTY_STATE,
+    FIRST_STATE,
+    Sequence,
+    Span,
+    rows_by_adapter,
+)
 from lmworker.runtime.engines.native.simd import Array
 
 FIRST, END, SOURCE, TARGET = range(4)
 """The columns of `Step.spans`: a span's range of tokens, and the slots of its state."""
 
+ADDRESS, ROW, OTHER_ROW = range(3)
+"""The columns of a pair: an adapter's table, and two rows that have it, or one row twice."""
+
+_NO_PAIRS = np.zeros((0, 3), np.int64)
 _NO_PICTURES = np.zeros((0, 0, 0), np.float32)
 
 
@@ -29,6 +39,9 @@ class Step(NamedTuple):
     wanted: Array  # [outputs]: the tokens that need logits
     picture_tokens: Array  # [picture tokens]: their indices among the tokens
     picture_values: Array  # [1 + layers, picture tokens, hidden]: embeddings, and then additions
+    token_pairs: Array = _NO_PAIRS  # [pairs, 3]: the tokens that have adapters
+    output_pairs: Array = _NO_PAIRS  # the same among the outputs
+    is_adapted: Array = np.zeros((2, 0), np.int64)  # [2, tokens]: of each token, and each output
 
 
 def step_of(
@@ -37,6 +50,7 @@ def step_of(
     size: PoolSize,
     vocab_size: int,
     is_recurrent: bool,
+    takes_adapters: bool = False,
 ) -> Step:
     """Raises `IndexError` for whatever would take a kernel outside its arrays."""
     ids: list[int] = []
@@ -74,6 +88,8 @@ def step_of(
         picture_tokens=np.zeros(0, np.int64),
         picture_values=_NO_PICTURES,
     )
+    if takes_adapters:
+        step = _with_adapters(step, spans)
     if pictures is not None:
         step = _with_pictures(step, pictures)
     if not _all_below(step.ids, vocab_size):
@@ -102,6 +118,19 @@ def _check_slots(sequence: Sequence, size: PoolSize) -> None:
 def _all_below(indices: Array, end: int) -> bool:
     """As unsigned numbers, the negative ones are the largest."""
     return bool(indices.view(np.uint64).max() < end)
+
+
+def _with_adapters(step: Step, spans: list[Span]) -> Step:
+    is_adapted = np.zeros((2, len(step.ids)), np.int64)
+    kinds = []
+    for kind, adapters in enumerate(rows_by_adapter(spans)):
+        pairs = []
+        for adapter, rows in adapters.items():
+            is_adapted[kind, rows] = 1
+            partners = [*rows, rows[-1]][1::2]
+            pairs += [(adapter.address, *pair) for pair in zip(rows[::2], partners, strict=True)]
+        kinds.append(np.array(pairs, np.int64).reshape(-1, 3))
+    return step._replace(token_pairs=kinds[0], output_pairs=kinds[1], is_adapted=is_adapted)
 
 
 def _with_pictures(step: Step, pictures: PictureRows) -> Step:

@@ -47,6 +47,8 @@ class Offer:
     """The largest bias that it applies, up or down. A job with a larger one is refused."""
     max_biased_tokens: int | None = None
     """How many tokens a job's `logit_bias` may name."""
+    max_adapters: int = 0
+    """How many it can have loaded, if it honours `adapter_dir`."""
 
 
 class Image(NamedTuple):
@@ -75,6 +77,8 @@ class Request:
     """At most 1,024 tokens, of which one must be chosen. `biased` does that for most engines."""
     cache_salt: str = ""
     images: Sequence[Image] = ()
+    adapter: str | None = None
+    """A name that `load_adapter` was given."""
 
     def biased(self, strength: float = _OVERWHELMING) -> Sampling:
         """The sampling, with any `allowed_ids` as a bias that stays within ±`strength`."""
@@ -122,6 +126,14 @@ class Engine(ABC):
         It may stop early after any token, and is then asked for the rest. An `lmworker.Error`
         fails the job, unless `check` finds the engine lost.
         """
+
+    async def load_adapter(self, name: str, folder: Path) -> None:
+        """Load a PEFT LoRA adapter that suits the model, or raise an `lmworker.Error`."""
+        raise NotImplementedError
+
+    async def unload_adapter(self, name: str) -> None:
+        """Free an adapter that no request uses."""
+        raise NotImplementedError
 
     async def check(self) -> None:  # noqa: B027
         """Raise `EngineLost` if the engine has died. This is called every few seconds."""

@@ -34,7 +34,7 @@ class Driver:
     ) -> None:
         self.engine = engine
         self._offer = offer
-        self._loop = loop
+        self.loop = loop
         self.features = features
         self.capacity = offer.capacity
         self.context_length = offer.context_length
@@ -63,16 +63,16 @@ class Driver:
         """Serve until stopped, or raise `EngineLost`."""
         self._on_step = on_step
         try:
-            self._loop.run_until_complete(self._serve())
+            self.loop.run_until_complete(self._serve())
         except* EngineLost as lost:
             raise lost.exceptions[0] from None
         finally:
-            self._loop.run_until_complete(self.engine.stop())
-            self._loop.close()
+            self.loop.run_until_complete(self.engine.stop())
+            self.loop.close()
 
     def _post(self, arrival: Generation | None) -> None:
         with suppress(RuntimeError):  # the loop has closed, and the job will be handed over
-            self._loop.call_soon_threadsafe(self._arrivals.put_nowait, arrival)
+            self.loop.call_soon_threadsafe(self._arrivals.put_nowait, arrival)
 
     async def _serve(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -120,7 +120,7 @@ class Driver:
         """A step of the server's is an event for each job, and those share one call."""
         if not self._is_report_due:
             self._is_report_due = True
-            self._loop.call_soon(self._report)
+            self.loop.call_soon(self._report)
 
     def _report(self) -> None:
         self._is_report_due = False

@@ -123,6 +123,7 @@ class RemoteJob:
             logprobs=plan.logprobs,
             cache_salt=plan.cache_salt,
             images=self.images,
+            adapter=generation.adapter,
         )
         if not (generation.matcher and plan.grammar):
             return request

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 from transformers import GenerationConfig
 
 from lmworker.errors import ConfigError
+from lmworker.runtime.adapters.store import AdapterStore
 from lmworker.runtime.engines import registry
 from lmworker.runtime.engines.features import all_off
+from lmworker.runtime.engines.remote.adapters import ServerLoader
 from lmworker.runtime.engines.remote.base import Engine, Model, Offer
 from lmworker.runtime.engines.remote.driver import Driver
 from lmworker.runtime.engines.sizing import stated_context
@@ -32,9 +34,17 @@ _OF_ENGINES = (
     *("device", "dtype", "max_jobs", "max_context", "kv_cache_tokens", "kv_cache_share"),
     *("step_tokens", "prefix_cache", "cache_dir", "cache_max_bytes", "speculation", "drafter"),
     *("native_kernels", "cuda_graphs", "overlap", "quantization", "threads"),
+    *("adapter_dir", "memory_share"),
     *("engine_url", "engine_command", "engine_args", "engine_model", "engine_api_key"),
 )
-_NOT_JUST_TUNING = ("drafter", "quantization", "engine_url", "engine_command", "engine_args")
+_NOT_JUST_TUNING = (
+    "drafter",
+    "quantization",
+    "engine_url",
+    "engine_command",
+    "engine_args",
+    "adapter_dir",
+)
 _UNSTATED_CONTEXT = 8192
 
 
@@ -88,7 +98,14 @@ def _runtime(settings: Settings, name: str, files: _Files, driver: Driver, offer
         lacks=offer.lacks,
     )
     vision = Placeholders(renderer, settings) if sees else None
-    return Runtime(facts, renderer, driver, vision, settings=settings)
+    adapters = None
+    if settings.adapter_dir:
+        checkpoint = Checkpoint(
+            "model", settings.model, settings.revision, settings.trust_remote_code
+        )
+        loader = ServerLoader(driver.engine, driver.loop, checkpoint.skeleton())
+        adapters = AdapterStore(settings, loader, max(1, offer.max_adapters))
+    return Runtime(facts, renderer, driver, vision, settings=settings, adapters=adapters)
 
 
 def _read_gguf(settings: Settings) -> _Files:

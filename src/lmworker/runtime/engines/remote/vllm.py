@@ -9,14 +9,16 @@ import re
 import time
 from collections.abc import AsyncGenerator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from lmworker.errors import EngineError, Unsupported
 from lmworker.host import gpus
 from lmworker.runtime.engines.remote import completions
-from lmworker.runtime.engines.remote.base import Offer, Request, Tokens
+from lmworker.runtime.engines.remote.base import Model, Offer, Request, Tokens
 from lmworker.runtime.engines.remote.server import Server
 from lmworker.runtime.generation import LogprobPairs
+from lmworker.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,10 @@ _MAX_BIASED_TOKENS = 1000
 _LONGEST_THAT_FITS = -1
 """With no `--max-model-len`, vLLM exits if the model's whole context does not fit."""
 _DEFAULT_CUDA = "13"
+_ADAPTERS_IN_A_STEP = 8
+_ADAPTERS_LOADED = 64
+_MAX_RANK = 64
+"""vLLM keeps room for this rank in each of a step's slots, whatever the adapters have."""
 _WITH_IMAGES = "inference/v1/generate"
 
 
@@ -38,8 +44,12 @@ class Vllm(Server):
     """Only its route for ids in and ids out takes images beside a prompt of ids."""
 
     program = "vllm"
-    honours = frozenset({"dtype", "kv_cache_share", "step_tokens", "cuda_graphs"})
+    honours = frozenset({"dtype", "kv_cache_share", "memory_share", "step_tokens", "cuda_graphs"})
     _measured = 0.0
+
+    def __init__(self, settings: Settings, model: Model) -> None:
+        super().__init__(settings, model)
+        self.honours |= {"adapter_dir"}
 
     @staticmethod
     def driver_warning(gpu: gpus.Gpu) -> str | None:
@@ -56,6 +66,7 @@ class Vllm(Server):
         settings = self.settings
         draft = {"method": "draft_model", "model": settings.drafter, "num_speculative_tokens": 4}
         layout = {"backend": "xgrammar", "disable_any_whitespace": True}
+        shares = filter(None, (settings.kv_cache_share, settings.memory_share))
         values = {
             "--host": "127.0.0.1",
             "--port": port,
@@ -65,16 +76,20 @@ class Vllm(Server):
             "--max-model-len": settings.max_context or _LONGEST_THAT_FITS,
             "--max-num-seqs": settings.max_jobs or (_MAX_JOBS if self.gpus else 16),
             "--max-num-batched-tokens": settings.step_tokens,
-            "--gpu-memory-utilization": settings.kv_cache_share,
+            "--gpu-memory-utilization": min(shares, default=None),
             "--tensor-parallel-size": len(self.gpus),
             "--speculative-config": settings.drafter and json.dumps(draft),
             "--structured-outputs-config": json.dumps(layout),
+            "--max-loras": settings.adapter_dir and _ADAPTERS_IN_A_STEP,
+            "--max-cpu-loras": settings.adapter_dir and _ADAPTERS_LOADED,
+            "--max-lora-rank": settings.adapter_dir and _MAX_RANK,
             "--generation-config": "vllm",  # or the model's own could cap max_tokens
         }
         switches = {
             "--enable-prompt-tokens-details": True,
             "--trust-remote-code": settings.trust_remote_code,
             "--no-enable-prefix-caching": not settings.prefix_cache,
+            "--enable-lora": settings.adapter_dir,
             "--enforce-eager": not settings.cuda_graphs,
             "--enable-scale-out": self.model.renderer.places_images and settings.max_images,
         }
@@ -83,10 +98,11 @@ class Vllm(Server):
 
     def environment(self, pinned: dict[str, str]) -> dict[str, str]:
         """Many of its releases read only numbers here, which must then count as the driver does."""
+        own = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"} if self.settings.adapter_dir else {}
         if not self.gpus or self.gpus[0].uuid.startswith("MIG-"):
-            return pinned
+            return own | pinned
         numbers = ",".join(str(gpu.number) for gpu in self.gpus)
-        return {gpus.VISIBLE: numbers, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        return own | {gpus.VISIBLE: numbers, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
     async def inspect(self) -> Offer:
         """It does not publish `max_num_seqs`, so an attached one is sized by its KV pool."""
@@ -115,7 +131,16 @@ class Vllm(Server):
             frozenset(lacks),
             max_logit_bias=completions.MAX_LOGIT_BIAS,
             max_biased_tokens=_MAX_BIASED_TOKENS,
+            max_adapters=int(self.flag("--max-cpu-loras") or _ADAPTERS_IN_A_STEP),
         )
+
+    async def load_adapter(self, name: str, folder: Path) -> None:
+        """It reads the folder itself."""
+        await self.ask("v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+
+    async def unload_adapter(self, name: str) -> None:
+        """It has a route for that."""
+        await self.ask("v1/unload_lora_adapter", {"lora_name": name})
 
     async def reads_alike(self, text: str, ids: list[int]) -> bool:
         """It has a route for that."""
@@ -139,7 +164,11 @@ class Vllm(Server):
             fields["structured_outputs"] = {"json": request.json_schema}
         # It takes only some characters in a salt.
         salt = request.cache_salt and hashlib.sha256(request.cache_salt.encode()).hexdigest()
-        body = {"model": self._name, "cache_salt": salt or None, **completions.STREAMED}
+        body = {
+            "model": request.adapter or self._name,
+            "cache_salt": salt or None,
+            **completions.STREAMED,
+        }
         if request.images:
             encoded = (base64.b64encode(image.png).decode() for image in request.images)
             parts = [{"type": "image_url", "url": f"data:image/png;base64,{e}"} for e in encoded]

@@ -1,6 +1,8 @@
 """A packed step in plain torch: attention over the pool's pages, and who has which state."""
 
+import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,10 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from lmworker.runtime.adapters.targets import Target
 from lmworker.runtime.engines.batched.layout import AttentionLayer
 from lmworker.runtime.engines.batched.pool import Pool, slots_of
 from lmworker.runtime.engines.batched.runner import PictureRows
-from lmworker.runtime.engines.batched.sequence import Span
+from lmworker.runtime.engines.batched.sequence import Span, rows_by_adapter
 
 _MAX_SCORES = 2**27
 """For one call of SDPA. Late in a long prompt, a whole chunk's mask would take gigabytes."""
@@ -65,6 +68,22 @@ class PackedStep:
         if pictures is not None and pictures.lookahead is not None:
             lookahead = pictures.lookahead.to(self.positions)[(-1 - self.ids).clamp_min(0)]
             self._horizons = self.positions + torch.where(self.ids < 0, lookahead, 0)
+
+    def adapt(
+        self, out: Tensor, x: Tensor, targets: Sequence[Target], is_head: bool = False
+    ) -> None:
+        """Two thin products for each adapter."""
+        for adapter, rows in self._adapter_rows[is_head].items():
+            first = 0
+            for target in targets:
+                if (change := adapter.change(target, x[rows])) is not None:
+                    out[:, first : first + target.outputs].index_add_(0, rows, change.to(out.dtype))
+                first += target.outputs
+
+    @functools.cached_property
+    def _adapter_rows(self) -> list[dict[Any, Tensor]]:
+        kinds = rows_by_adapter(self._spans)
+        return [{adapter: self._tensor(rows) for adapter, rows in kind.items()} for kind in kinds]
 
     def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """One attention layer. Tensors are [tokens, heads, width]."""

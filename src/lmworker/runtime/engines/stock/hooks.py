@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from lmworker.runtime.adapters.targets import Target
 from lmworker.runtime.engines.batched.pool import Pool
 from lmworker.runtime.engines.batched.runner import PictureRows
 from lmworker.runtime.engines.stock import rope
@@ -40,6 +41,11 @@ class Step(Protocol):
     def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """The attention layer with this index in the layout. Tensors are [tokens, heads, width]."""
 
+    def adapt(
+        self, out: Tensor, x: Tensor, targets: Sequence[Target], is_head: bool = False
+    ) -> None:
+        """Add each row's adapter's product to `out`. The head has a row for each of `wanted`."""
+
 
 _step: ContextVar[Step | None] = ContextVar("step", default=None)
 _layer_indices: ContextVar[Iterator[int]] = ContextVar("layer_indices")
@@ -51,6 +57,7 @@ class HookedModel:
     def __init__(self, model: Any, survey: Survey) -> None:
         self.model = model
         self.layout = survey.layout
+        self.mixers = [mixer.module for mixer in survey.mixers]
         self._gives_all_logits = survey.gives_all_logits
         for mixer in survey.mixers:
             _hook(mixer.module, functools.partial(_mix, mixer, survey.cache))
@@ -75,6 +82,11 @@ class HookedModel:
             _step.set(None)
         logits: Tensor = output.logits[0]
         return logits[step.wanted] if self._gives_all_logits else logits
+
+
+def current_step() -> Step | None:
+    """The packed step that is under way."""
+    return _step.get()
 
 
 def _inputs_with_pictures(
