@@ -7,7 +7,7 @@ GPU_SECONDS ?= 540
 GPU_REPORTS ?= build/gpu-reports
 GPU_MODELS ?= build/gpu-models
 GPU_REHEARSED ?= gpu
-GPU_TARGETS := gpu-kernels gpu-job gpu-bench gpu-embed
+GPU_TARGETS := gpu-kernels gpu-job gpu-bench gpu-embed gpu-adapters
 override GPU_IMAGE := $(HOME)/.cache/lmworker-tools/gpu-image
 BIN := .venv/bin
 OLDEST := build/oldest
@@ -22,6 +22,7 @@ export PROMPT
 .PHONY: run test test-kernels test-faults test-oldest test-clients test-vllm lint chaos soak big-batch
 .PHONY: big-batch-api big-requests big-texts idle-streams models
 .PHONY: bench bench-embed bench-fleet bench-gateway bench-host bench-limits bench-phases bench-quality bench-tenants
+.PHONY: bench-adapters bench-affinity
 .PHONY: gpu-check gpu $(GPU_TARGETS) gpu-wheels gpu-rehearsal gpu-image
 
 run: .venv/.worker
@@ -89,6 +90,12 @@ bench-fleet: .venv/.dev
 
 bench-embed: .venv/.dev
 	$(BIN)/python -m benchmarks.embedding $(ARGS)
+
+bench-adapters: .venv/.dev
+	$(BIN)/python -m benchmarks.adapters $(ARGS)
+
+bench-affinity: .venv/.dev
+	$(BIN)/python -m benchmarks.affinity $(ARGS)
 
 bench-gateway: .venv/.dev
 	$(BIN)/python -m benchmarks.gateway $(ARGS)

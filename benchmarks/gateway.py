@@ -5,16 +5,12 @@ import asyncio
 import functools
 import json
 import re
-import tempfile
 import time
-from contextlib import closing
-from pathlib import Path
 
 from benchmarks.contenders import closed_loop
 from benchmarks.report import spread, table
 from lmworker import AsyncClient
-from tests.support.fleet import LMWORKER, SCRIPTED, Fleet
-from tests.support.servers import RedisServer
+from tests.support.fleet import LMWORKER, SCRIPTED, temporary_fleet
 
 TOKENS = 128
 STEP_SECONDS = 0.01
@@ -75,15 +71,10 @@ def main():
     scripted = {"command": [*SCRIPTED, "worker"], "step": STEP_SECONDS}
     rows = []
     for label, settings, jobs in ((options.model, real, 16), ("scripted", scripted, 64)):
-        with tempfile.TemporaryDirectory() as name:
-            server = RedisServer(Path(name, "redis"))
-            try:
-                with closing(Fleet(server.url, Path(name))) as fleet:
-                    fleet.worker(**settings, max_jobs=jobs, lease=30)
-                    port = fleet.serve("gateway").port
-                    runs = asyncio.run(race(server.url, port, jobs, options.rounds))
-            finally:
-                server.kill()
+        with temporary_fleet() as fleet:
+            fleet.worker(**settings, max_jobs=jobs, lease=30)
+            port = fleet.serve("gateway").port
+            runs = asyncio.run(race(fleet.url, port, jobs, options.rounds))
         ratios = [spread([run[way] / run["Python client"] for run in runs]) for way in ROUTES]
         rows.append([label, jobs, spread([run["Python client"] for run in runs]), *ratios])
     print(table(["model", "jobs", "the client's tokens/s", *ROUTES], rows))

@@ -3,36 +3,23 @@
 import argparse
 import functools
 import importlib.util
-import random
 import statistics
 import sys
-import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
 
+from benchmarks.embedding.texts import WORDS, texts_of_about
 from benchmarks.report import spread, table
-from tests.support.fleet import LMWORKER, Fleet
-from tests.support.servers import RedisServer
+from tests.support.fleet import LMWORKER, temporary_fleet
 
 CALLERS = 64
-WORDS = " ".join(topics.values()).split()
 PLAIN_WORKER = [sys.executable, "-m", "celery", "-A", "benchmarks.embedding.plain_celery", "worker"]
 PLAIN_WORKER += ["--pool", "solo", "--queues", "plain", "--without-mingle", "--without-gossip"]
 MINILM = {"hidden_size": 384, "num_attention_heads": 12, "intermediate_size": 1536}
-
-
-def texts_of_about(words, count):
-    """Stretches of Python's reference manual, with log-normal lengths around a median."""
-    rng = random.Random(words)
-    lengths = [min(150, 1 + int(words * rng.lognormvariate(0, 0.8))) for _ in range(count)]
-    starts = [rng.randrange(len(WORDS) - length) for length in lengths]
-    return [" ".join(WORDS[at : at + n]) for at, n in zip(starts, lengths, strict=True)]
 
 
 def random_model(folder):
@@ -152,16 +139,10 @@ def main():
     parser.add_argument("--native-kernels", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--report", type=Path, help="a file for the figures")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+    with temporary_fleet() as fleet:
         if options.model == "random":
-            options.model = random_model(folder / "model")
-        server = RedisServer(folder)
-        try:
-            with closing(Fleet(server.url, folder)) as fleet:
-                measure(fleet, options)
-        finally:
-            server.kill()
+            options.model = random_model(fleet.folder / "model")
+        measure(fleet, options)
 
 
 if __name__ == "__main__":

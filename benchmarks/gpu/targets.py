@@ -101,8 +101,23 @@ def embed(run, options):
     load = ["--device", "cuda", "--texts", 8192, "--rounds", options.rounds]
     if options.rehearse:
         load = ["--device", "cpu", "--no-native-kernels", "--texts", 4, "--rounds", 1]
-    path = run.folder / "embedding.md"
-    if run.step("benchmark", "benchmarks.embedding", "--model", "random", "--report", path, *load):
+    _report_on(run, "benchmarks.embedding", "--model", "random", *load)
+
+
+def adapters(run, options):
+    """Jobs over eight adapters, against a worker with the base model on the same GPU."""
+    if not (_prepare(run, options) and _write_model(run, options, options.shape)):
+        return
+    load = ["--device", "cuda"]
+    if options.rehearse:
+        load = ["--jobs", 2, "--worker-module", "tests.gpu.interpreter"]
+    load += ["--tokens", options.tokens, "--rounds", options.rounds, "--quantization", "none"]
+    _report_on(run, "benchmarks.adapters", "--model", options.models / options.shape, *load)
+
+
+def _report_on(run, module, *arguments):
+    path = run.folder / "figures.md"
+    if run.step("benchmark", module, "--report", path, *arguments):
         run.results = path.read_text()
 
 
@@ -126,4 +141,4 @@ def _write_model(run, options, shape):
     return run.step(f"weights of {shape}", "benchmarks.gpu.checkpoint", shape, folder, share=0.5)
 
 
-TARGETS = {"kernels": kernels, "job": job, "bench": bench, "embed": embed}
+TARGETS = {"kernels": kernels, "job": job, "bench": bench, "embed": embed, "adapters": adapters}

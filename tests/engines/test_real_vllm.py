@@ -7,7 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from lmworker import Error
 from tests.engines.conftest import VLLM_HOME, real_vllm
+from tests.support.adapters import merged, save_adapter, skeleton
 from tests.support.checkpoints import COMPRESSED_TENSORS, edit_config
 from tests.support.models import reference_model, save_tiny, tiny_tokenizer
 from tests.support.pictures import SMOLVLM, asking, drawn
@@ -62,3 +64,22 @@ def test_auto_gives_vllm_a_quantized_model_and_its_context_is_fitted(tmp_path, c
     assert len(found["top_logprobs"]) == 20
     for each in found["top_logprobs"]:
         assert each["logprob"] == pytest.approx(float(expected[each["token_id"]]), abs=0.1)
+
+
+def test_adapters_pass_through_and_a_broken_one_fails_alone(tmp_path):
+    shape = {"vocab_size": len(tiny_tokenizer()), "head_dim": 64, "initializer_range": 0.06}
+    model = save_tiny("llama", tmp_path / "model", **shape)
+    folder = tmp_path / "adapters"
+    changes = {name: save_adapter(skeleton(model), folder / name, seed=ord(name)) for name in "abc"}
+    save_adapter(skeleton(model), folder / "wide", rank=128)
+    room = ["--max-loras", "2", "--max-cpu-loras", "2"]
+    with real_vllm(model, adapter_dir=folder, max_context=256, engine_args=room) as served:
+        with pytest.raises(Error, match=r"'wide'.*rank"):
+            served.start(prompt=[1], adapter="wide")
+        for name in ("a", "b", None, "c", "a"):
+            logits = merged(model, changes.get(name, {}))(torch.tensor([[1, 50]])).logits
+            expected = logits[0, -1].detach().log_softmax(0)
+            own = {"adapter": name} if name else {}
+            [found] = served.answer(prompt=[1, 50], max_tokens=1, logprobs=5, **own).logprobs
+            for each in found["top_logprobs"]:
+                assert each["logprob"] == pytest.approx(float(expected[each["token_id"]]), abs=0.1)

@@ -124,7 +124,7 @@ def test_a_model_wakes_for_a_request_or_a_batch_and_sleeps_again(fleet, api, tmp
     until(sleeps, 60)
     up.signal(signal.SIGTERM)
     assert (up.exit_code(), fleet.status().sleeping) == (0, [])
-    with pytest.raises(openai.InternalServerError, match="expired"):
+    with pytest.raises(openai.InternalServerError, match="no worker started the job"):
         api.chat.completions.create(**body, extra_body={"expires": 0.2})
 
 

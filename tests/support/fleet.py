@@ -3,7 +3,8 @@
 import os
 import subprocess
 import sys
-from contextlib import closing
+import tempfile
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from celery import Celery
@@ -11,6 +12,7 @@ from celery import Celery
 from lmworker import Client
 from lmworker.journal import worker_registry
 from lmworker.transport.connection import Connection
+from tests.support.servers import RedisServer
 from tests.support.waiting import free_port, is_listening, until
 
 ROOT = Path(__file__).parents[2]
@@ -107,6 +109,18 @@ class Fleet:
                 # An AsyncResult unsubscribes as it is collected, for 20 s if its Redis is gone.
                 client.backend.result_consumer.cancel_for = lambda task_id: None
             client.close()
+
+
+@contextmanager
+def temporary_fleet():
+    """A fleet with a Redis and a folder of its own."""
+    with tempfile.TemporaryDirectory() as name:
+        server = RedisServer(Path(name, "redis"))
+        try:
+            with closing(Fleet(server.url, Path(name))) as fleet:
+                yield fleet
+        finally:
+            server.kill()
 
 
 def await_tokens(job, count):

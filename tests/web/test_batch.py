@@ -8,7 +8,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 from lmworker import ConfigError
-from lmworker.batch.ledger import Ledger
+from lmworker.batch.ledger import Ledger, Request
 from lmworker.batch.rows import Source
 from tests.support.fleet import LMWORKER
 from tests.support.waiting import until
@@ -221,7 +221,7 @@ def test_reading_and_resuming_hold_no_row(tmp_path):
         for is_done in (False, True):
             with Ledger(output) as ledger:
                 for row in Source(source, 1000):
-                    assert ledger.has(row.custom_id, "hash", row.line) == is_done
+                    assert ledger.has(row.custom_id, Request("hash"), row.line) == is_done
                     if not is_done:
                         ledger.write(
                             {"custom_id": row.custom_id, "request_hash": "hash", "error": None}
