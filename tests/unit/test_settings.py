@@ -24,7 +24,8 @@ def load(tmp_path):
     "path", sorted((ROOT / "config").glob("*.toml")), ids=lambda path: path.name
 )
 def test_each_example_loads(path):
-    assert {"model", "queue"} <= Settings.load({}, path).model_fields_set
+    for model in UpSettings.load({}, path).each_model():
+        assert {"model", "queue"} <= model.model_fields_set
 
 
 def test_a_flag_outranks_a_variable_which_outranks_the_file(load, monkeypatch):
