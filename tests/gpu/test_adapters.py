@@ -36,8 +36,7 @@ def test_jobs_with_two_adapters_and_none_share_graphs(
 ):
     if device.type == "cpu":  # the interpreter is slow
         monkeypatch.setattr(attention, "_MAX_SPLITS", 1)
-    small = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
-    model = tiny(name, **small, **({} if is_fused else {"no_rope_layers": [1]}))
+    model = tiny(name, num_attention_heads=2, num_key_value_heads=1)
     changes = {
         "a": save_adapter(skeleton(model), tmp_path / "a", 20, 1, ("_proj", "lm_head")),
         "b": save_adapter(skeleton(model), tmp_path / "b", 4, 2, ("v_proj",), size=0.4),

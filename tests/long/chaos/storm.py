@@ -3,7 +3,7 @@
 import itertools
 import signal
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from lmworker import Client
 from tests.long.chaos import cases
@@ -39,8 +39,12 @@ class Storm:
         self._deployment.replace_worker(index)
 
     def kill_gateway(self):
-        """A worker dies with it."""
-        index = self._rng.randrange(len(self._deployment.gateways))
+        """It is in the middle of a stream if one comes in time, and a worker dies with it."""
+        ports = [gateway.port for gateway in self._deployment.gateways]
+        index = self._rng.randrange(len(ports))
+        with suppress(AssertionError, ValueError):
+            streams = self._load.web.long_streams
+            index = ports.index(until(lambda: list(streams.values()), 10)[0])
         with self._disturbing():
             self._deployment.gateways[index].kill()
             self.kill()

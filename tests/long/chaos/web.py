@@ -16,6 +16,8 @@ PATIENCE = 120
 BATCH_TENANT = "batches"
 _ROWS = 30
 _TOKENS = 8
+_LONG = 100
+_EARLY_EVENTS = 7
 _CHAT = "/v1/chat/completions"
 _TROUBLE = (openai.APIConnectionError, openai.InternalServerError, httpx2.TransportError)
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
@@ -31,6 +33,8 @@ class Web:
         self.counts = Counter(resumed_streams=0, batches=0)
         self.batch_usage = Counter()
         self.faults = []
+        self.long_streams = {}
+        """The gateway's port for each stream that has just begun, and has far to go."""
 
     async def close(self):
         await self._api.close()
@@ -45,6 +49,7 @@ class Web:
 
     async def read_response(self, case):
         case.streamed = seen = []
+        is_long = case.request["prompt"] == "x" and case.request["max_tokens"] >= _LONG
 
         async def read_on(api):
             self.counts["resumed_streams"] += bool(seen)
@@ -54,8 +59,13 @@ class Web:
             ) as stream:
                 async for event in stream:
                     seen.append(event.to_dict())
+                    if len(seen) < _EARLY_EVENTS and is_long:
+                        self.long_streams[case.id] = api.base_url.port
+                    else:
+                        self.long_streams.pop(case.id, None)
 
         await self._insist(read_on)
+        self.long_streams.pop(case.id, None)
         assert seen[-1]["type"] in _LAST_EVENTS, "the stream ended early, with no error"
 
     async def run_batches(self, is_enough):
