@@ -12,7 +12,7 @@ override GPU_IMAGE := $(HOME)/.cache/lmworker-tools/gpu-image
 BIN := .venv/bin
 OLDEST := build/oldest
 SLOW_TESTS := $(patsubst %,tests/models/test_%.py,native_kernels quantized_kernels quantization \
-	image_families kinds_of_memory encoders adapters)
+	image_families kinds_of_memory encoders adapters parity)
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e
 
 # The prompt reaches the command through the environment, so that no shell reads it.

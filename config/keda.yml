@@ -15,6 +15,9 @@ spec:
     - type: prometheus
       metadata:
         serverAddress: http://prometheus:9090
-        query: max(lmworker:workers_needed{queue="chat-1"})
+        # Short jobs can come and go between two scrapes, so recent use also keeps one worker.
+        query: >-
+          max(lmworker:workers_needed{queue="chat-1"} > 0
+          or lmworker:idle_seconds{queue="chat-1"} < bool 60)
         threshold: "1" # the metric is the number of replicas
         ignoreNullValues: "false" # or a lost exporter would look like no work

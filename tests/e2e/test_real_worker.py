@@ -1,11 +1,14 @@
 """The whole path on real models: a stock Celery client, Redis, a worker process and torch."""
 
 import json
+import re
 import signal
 import sys
 
 import pytest
 
+from lmworker import ModelChanged
+from tests.support.adapters import save_adapter, skeleton
 from tests.support.checker import sound
 from tests.support.fleet import LMWORKER, await_tokens
 from tests.support.models import GPT2, SMOL, reference_greedy, save_tiny
@@ -88,3 +91,28 @@ def test_a_wrong_setting_is_one_message_and_exit_code_78(fleet, tmp_path, settin
     assert worker.exit_code(120) == 78
     assert cause in worker.log.splitlines()[-1]
     assert "Traceback" not in worker.log
+
+
+def test_a_takeover_goes_on_with_the_same_adapter_and_refuses_a_changed_one(
+    fleet, client, redis, tmp_path
+):
+    model = save_tiny("llama", tmp_path / "model", max_position_embeddings=8192)
+    for worker, seeds in {"first": (1, 2), "second": (1, 3)}.items():
+        for name, seed in zip(("same", "changed"), seeds, strict=True):
+            save_adapter(skeleton(model), tmp_path / worker / name, seed=seed)
+    own = {**REAL, "model": model, "model_name": "m", "native_kernels": False, "threads": 1}
+    first = fleet.worker(**own, adapter_dir=tmp_path / "first")
+    request = {"prompt": [5, 6], "ignore_eos": True, "seed": 1, "max_tokens": 8000}
+    jobs = [client.generate(model=f"m:{name}", **request) for name in ("same", "changed")]
+    for job in jobs:
+        await_tokens(job, 5)
+    first.kill()
+    fleet.worker(**own, adapter_dir=tmp_path / "second")
+    with pytest.raises(ModelChanged, match="'changed'"):
+        jobs[1].result(60)
+    next(e for e in jobs[0].events(timeout=60) if e.type == "chunk" and getattr(e, "attempt", 0))
+    jobs[0].cancel()
+    ids = jobs[0].result(60).token_ids
+    whole = client.generate(adapter="same", **request | {"max_tokens": len(ids)}).result(120)
+    sound(redis, jobs[0].id, whole.token_ids)
+    assert re.search(r"same +lmworker +1 +1", fleet.command("status").stdout)

@@ -51,7 +51,9 @@ def serve(server):
 
     def load_endless(settings):
         runtime = load(settings)
-        generation = SimpleNamespace(cause=None, halt=halted.set)
+        generation = SimpleNamespace(
+            cause=None, halt=halted.set, plan=SimpleNamespace(adapter=None)
+        )
         runtime.prefill = lambda request: (generation, Future())
         runtime.engine.submit = lambda generation: started.set()
         runtime.tokenize = lambda request: 1 / 0

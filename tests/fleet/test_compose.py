@@ -101,6 +101,7 @@ def test_a_secret_reaches_only_the_services_that_need_it(tmp_path, files):
         "LMWORKER_ENGINE_URL": {"worker"},
         "LMWORKER_ENGINE_ARGS": {"worker"},
         "LMWORKER_WEBHOOK_SECRET": {"worker"},
+        "LMWORKER_MODELS": {"worker"},
         "LMWORKER_API_KEYS": {"gateway"},
         "FLOWER_LOGIN": {"flower"},
         "LMWORKER_FLOWER_LOGIN": set(),  # FLOWER_LOGIN takes its place

@@ -180,5 +180,12 @@ def test_a_real_prometheus_runs_every_query_and_raises_an_alert(fleet, tmp_path)
             for query in QUERIES:
                 filled = query.replace("$queue", ".*").replace("$__rate_interval", "1m")
                 httpx.get(f"{api}/query", params={"query": filled}).raise_for_status()
+            [trigger] = yaml.safe_load((CONFIG / "keda.yml").read_text())["spec"]["triggers"]
+            for queue, replicas in (("forsaken", "1"), ("lmworker", "0")):
+                query = trigger["metadata"]["query"].replace("chat-1", queue)
+                [found] = httpx.get(f"{api}/query", params={"query": query}).json()["data"][
+                    "result"
+                ]
+                assert found["value"][1] == replicas
         finally:
             server.kill()

@@ -3,6 +3,7 @@
 import json
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -69,7 +70,9 @@ def test_under_steady_load_a_change_of_model_fails_and_strands_nothing(fleet, cl
             ended.set()
     assert {model for each in asking for model in each.result()} == {"old", "new"}
     assert begun.result().model == "old"
-    back = json.loads(fleet.command("models", "rollback", "chat", "--json").stdout)
+    until(lambda: not fleet.status().on("v1"))
+    assert "v1 has no worker" in fleet.command("models", "rollback", "chat").stderr
+    back = json.loads(fleet.command("models", "rollback", "chat", "--force", "--json").stdout)
     assert (back["queues"][0]["queue"], back["can_stop"]) == ("v1", ["v2"])
 
 
@@ -126,6 +129,25 @@ def test_a_model_wakes_for_a_request_or_a_batch_and_sleeps_again(fleet, api, tmp
     assert (up.exit_code(), fleet.status().sleeping) == (0, [])
     with pytest.raises(openai.InternalServerError, match="no worker started the job"):
         api.chat.completions.create(**body, extra_body={"expires": 0.2})
+
+
+def test_short_tasks_keep_a_model_awake_and_a_batch_for_no_model_still_ends(
+    fleet, client, api, tmp_path
+):
+    up = up_with(fleet, tmp_path, '[[models]]\nmodel = "m"\n', idle_timeout=2)
+    until(lambda: fleet.status().sleeping, 60)
+    assert ([model.id for model in api.models.list()], fleet.status().names) == (["m"], {})
+    for _ in range(15):
+        client.tokenize(model="m", text="Hi")
+        time.sleep(0.3)
+    assert "is idle" not in up.log
+    until(lambda: not fleet.status().workers)
+    row = {"custom_id": "a", "url": "/v1/chat/completions", "body": {"model": "x", "messages": HI}}
+    file = api.files.create(file=json.dumps(row).encode(), purpose="batch")
+    batch = api.batches.create(input_file_id=file.id, endpoint=row["url"], completion_window="24h")
+    until(lambda: api.batches.retrieve(batch.id).request_counts.failed, 60)
+    refused = fleet.command("worker", "--config", tmp_path / "up.toml")
+    assert (refused.returncode, "is for lmworker up" in refused.stderr) == (78, True)
 
 
 def test_small_models_share_a_gpu_and_large_ones_take_turns_without_losing_a_token(

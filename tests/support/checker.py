@@ -7,7 +7,10 @@ from dataclasses import dataclass
 KEYS_OF_NO_JOB = (
     *("_kombu.binding", "lmworker:since", "lmworker:fleet:"),
     *("lmworker:queue:lmworker:model:", "lmworker:queue:lmworker:outcomes"),
-    *(f"lmworker:queue:lmworker:{part}" for part in ("room", "counters", "duration", "pace")),
+    *(
+        f"lmworker:queue:lmworker:{part}"
+        for part in ("room", "counters", "duration", "pace", "last-taken")
+    ),
     *("lmworker:queue:lmworker:prefix:", "lmworker:queue:lmworker:turns"),
     *("lmworker:tenants", "lmworker:tenant:default:usage:", "lmworker:tenant:default:spent"),
 )

@@ -131,7 +131,9 @@ def _templates(schema, definitions, name):
 def _example(schema):
     if "enum" in schema:
         return "user" if "user" in schema["enum"] else schema["enum"][0]
-    return [1] if schema["type"] == "array" else "text"
+    if schema.get("type") != "array":
+        return "text"
+    return ["text"] if schema["items"]["type"] == "string" else [1]
 
 
 def _saying(part):

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import pytest
 
 from lmworker import Error, InvalidRequest, TooLarge
-from lmworker.batch import table
+from lmworker.batch.readers import delimited
 from lmworker.batch.rows import Source
 from lmworker.client import operations
 from lmworker.dialects.completions.request import CHAT, COMPLETIONS, read_completion_request
@@ -282,8 +282,8 @@ def test_a_request_at_the_size_limit_fits_a_message_however_that_is_written(rewr
     ids=["a line", "a cell", "many cells", "many lines"],
 )
 def test_a_row_that_is_too_large_fails_alone(tmp_path, monkeypatch, name, text, complaint):
-    monkeypatch.setattr(table, "MOST_CELLS", 20)
-    monkeypatch.setattr(table, "MOST_LINES", 20)
+    monkeypatch.setattr(delimited, "MOST_CELLS", 20)
+    monkeypatch.setattr(delimited, "MOST_LINES", 20)
     (path := tmp_path / name).write_text(text)
     large, last = Source(path, 10**6, raw=name == "a.csv", limits=FEW_ITEMS)
     assert complaint in large.error.message
@@ -291,7 +291,7 @@ def test_a_row_that_is_too_large_fails_alone(tmp_path, monkeypatch, name, text, 
 
 
 def test_commas_in_a_quoted_cell_are_not_cells(tmp_path, monkeypatch):
-    monkeypatch.setattr(table, "MOST_CELLS", 20)
+    monkeypatch.setattr(delimited, "MOST_CELLS", 20)
     prompt = "a," * 50 + '"\n' + "b," * 50
     (path := tmp_path / "a.csv").write_text('id,prompt\n1,"' + prompt.replace('"', '""') + '"')
     assert [row.fields for row in Source(path, 10**6, raw=True)] == [{"prompt": prompt}]

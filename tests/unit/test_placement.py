@@ -83,6 +83,13 @@ def test_only_those_in_the_way_are_stopped_and_a_second_replica_goes_first():
     assert (host.run(20, [5, 0]), host.run(3, [5, 1])) == ([2, 0], [1, 1])
 
 
+def test_a_model_that_needs_both_gpus_waits_for_the_turn_of_one_that_has_both():
+    host = Host([1, 1], gpus=2)
+    host.models[1].replicas = [Replica(host.models[1], ("gpu0", "gpu1"), 1)]
+    assert host.run(8, [5, 0]) == host.run(TURN - 8, [5, 1]) == [2, 0]
+    assert host.run(10, [5, 1]) == [0, 1]
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_under_any_demand_none_starves_and_none_thrashes(seed):
     rng = random.Random(seed)
@@ -96,14 +103,16 @@ def test_under_any_demand_none_starves_and_none_thrashes(seed):
 
 def test_each_model_has_the_hosts_settings_as_defaults(tmp_path):
     (tmp_path / "up.toml").write_text(
-        'grace = 3\nidle_timeout = 60\n[[models]]\nmodel = "org/big"\nmax-jobs = 2\n'
-        '[[models]]\nmodel = "small"\nmodel_name = "embed"\ngrace = 0\n'
+        'adapter_dir = "a"\ngrace = 3\nidle_timeout = 60\n'
+        '[[models]]\nmodel = "org/big"\nmax-jobs = 2\n'
+        '[[models]]\nmodel = "small"\nmodel_name = "embed"\ngrace = 0\nadapter_dir = ""\n'
     )
     found = UpSettings.load({}, tmp_path / "up.toml").each_model()
     assert [(m.model_name, m.queue, m.grace, m.max_jobs, m.idle_timeout) for m in found] == [
-        ("org/big", "org-big", 3, 2, 60),
+        (None, "org-big", 3, 2, 60),
         ("embed", "embed", 0, None, 60),
     ]
+    assert [bool(model.adapter_dir) for model in found] == [True, False]
 
 
 @pytest.mark.parametrize(

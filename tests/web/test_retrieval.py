@@ -44,7 +44,8 @@ def test_both_clients_give_vectors_in_order_count_usage_and_leave_nothing(script
     assert served.redis.keys("lmworker:job:*") + served.redis.keys("celery-task-meta-*") == []
 
 
-def test_a_long_text_is_named_by_its_place_in_the_whole_list(scripted, served):
+def test_a_long_text_is_named_by_its_place_in_the_whole_list(scripted, served, monkeypatch):
+    monkeypatch.setattr("lmworker.client.encoding_call._STOPPING_SECONDS", 10)
     texts = [*TEXTS[:600], "x" * 100_001, *TEXTS]
     with pytest.raises(lmworker.ContextLength, match=r"^context_length: input\[600\]") as raised:
         served.client.embed(input=texts)

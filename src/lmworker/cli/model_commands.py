@@ -152,7 +152,10 @@ def _change(
         def look() -> FleetStatus:
             return connection.run(worker_registry.fleet_status(settings.queue))
 
-        if target and not force and not look().is_served(target):
+        fleet = look()
+        if target is None and name in fleet.names:
+            target = fleet.names[name].after_a_rollback
+        if target and not force and not fleet.is_served(target):
             hint = "start one first, or give --force and let the jobs wait"
             raise NotFound(f"the queue {target} has no worker", hint=hint)
         old = connection.run(change(settings.key_prefix))

@@ -22,6 +22,7 @@ from lmworker.settings import (
     Settings,
     UpSettings,
 )
+from lmworker.settings.client import shared_values
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,10 @@ log = logging.getLogger(__name__)
 @settings_flags(Settings)
 def worker(**given: Any) -> None:
     """Run one worker in the foreground. SIGTERM or Ctrl-C drains it; a second one hurries it."""
+    config = given["config"]
     settings = take_settings(Settings, given)
+    if "model" not in settings.model_fields_set and "models" in shared_values(config):
+        raise ConfigError("is for lmworker up, as a worker loads one model", field="models")
     leaving = QuickExit()
     from lmworker.worker.celery_app import create_app
 

@@ -22,12 +22,13 @@ from lmworker.protocol.tenants import is_passing
 from lmworker.protocol.validation import is_small, validate
 from lmworker.transport.async_connection import AsyncConnection
 from lmworker.transport.connection import Connection
-from lmworker.transport.steps import LongWork, Op
+from lmworker.transport.steps import LongWork, Op, Wait
 
 TIMEOUT = 600.0
 _TEXTS_IN_A_JOB = 512
 """A long list is many jobs, so that workers share it and a worker's death costs little."""
 _JOBS_AT_ONCE = 32
+_STOPPING_SECONDS = 1.0
 _RETENTION = 3600
 """Seconds for which the result stays if its caller has died."""
 
@@ -99,13 +100,18 @@ class EncodingCall:
                 return _joined(self._results)
 
     def _abandon(self) -> Op[None]:
-        """A running job is cancelled and not erased, so that its worker can count its tokens."""
-        while self._sent:
-            job_id = self._sent.pop().job_id
-            standings = yield from self._jobs.survey([job_id])
+        """A running job is cancelled before it is erased, so that its tokens are counted."""
+        job_ids = [each.job_id for each in self._sent]
+        self._sent.clear()
+        standings = yield from self._jobs.survey(job_ids)
+        running = [job_id for job_id in job_ids if standings[job_id] == "held"]
+        for job_id in job_ids:
             with suppress(NotFound):
-                if standings[job_id] != "held" or not (yield from self._jobs.cancel(job_id)):
-                    yield from self._jobs.forget(job_id)
+                yield from (self._jobs.cancel if job_id in running else self._jobs.forget)(job_id)
+        for job_id in running:
+            if not (yield Wait(self._jobs.key(job_id, "events"), 0, _STOPPING_SECONDS)):
+                return  # the rest go with their retention
+            yield from self._jobs.forget(job_id)
 
     def _send(self, first_text: int, part: Mapping[str, Any], options: EnqueueOptions) -> Op[None]:
         if len(self._sent) >= _JOBS_AT_ONCE:

@@ -25,7 +25,9 @@ def diagnoses(settings: UpSettings) -> Iterator[Diagnosis]:
     yield from redis_diagnoses(settings)
     for model in settings.each_model():
         if settings.models:
-            yield Diagnosis("Name", "ok", f"{model.model_name} is on the queue {model.queue}")
+            yield Diagnosis(
+                "Name", "ok", f"{model.model_name or model.model} is on the queue {model.queue}"
+            )
         yield from _model_diagnoses(model)
 
 

@@ -107,6 +107,7 @@ def _of_queues(fleet: FleetStatus) -> Iterator[Metric]:
     wait = _gauge("oldest_wait_seconds", "How long the oldest of them has waited.", ["queue"])
     workers = _gauge("workers", "Workers, by state.", ["queue", "state"])
     needed = _gauge("workers_needed", "Workers that its work needs, for autoscalers.", ["queue"])
+    idle = _gauge("idle_seconds", "Since its workers last took a task.", ["queue"])
     models = _gauge("models", "Different models among them.", ["queue"])
     done = _counter("request_success", "Jobs with an answer.", ["queue", "finished_reason"])
     failed = _counter("request_failure", "Jobs that ended in an error.", ["queue", "code"])
@@ -115,6 +116,7 @@ def _of_queues(fleet: FleetStatus) -> Iterator[Metric]:
         depth.add_metric([queue.name], queue.depth)
         wait.add_metric([queue.name], queue.oldest_wait_seconds)
         needed.add_metric([queue.name], queue.workers_needed)
+        idle.add_metric([queue.name], queue.idle_seconds)
         models.add_metric([queue.name], len(fleet.models_on(queue.name)))
         # A later release may have states, reasons and codes that this one does not know.
         states = dict.fromkeys(get_args(State), 0)
@@ -125,7 +127,7 @@ def _of_queues(fleet: FleetStatus) -> Iterator[Metric]:
         for outcome, count in outcomes.items():
             family = done if outcome in reasons else failed
             family.add_metric([queue.name, outcome], count)
-    yield from (depth, wait, workers, needed, models, done, failed)
+    yield from (depth, wait, workers, needed, idle, models, done, failed)
 
 
 def _of_workers(workers: Sequence[WorkerReport]) -> Iterator[Metric]:

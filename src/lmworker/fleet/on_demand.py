@@ -53,7 +53,6 @@ class OnDemand:
         self._models: dict[Model, UpSettings] = {}
         self._members: dict[Replica, Member] = {}
         for own, allocations in places:
-            own = own.model_copy(update={"model_name": own.model_name or own.model})
             model = Model(own.workers or len(allocations), own.idle_timeout)
             self._models[model] = own
             for allocation in allocations:
@@ -91,6 +90,11 @@ class OnDemand:
         for model, own in self._models.items():
             self._note_state(model, own.queue, fleet, now)
         self._placement.update(now)
+        # This comes first, so that a model is never unknown. The first to have a name gets it.
+        named = [own for own in reversed(self._models.values()) if own.model_name]
+        names = {str(own.model_name): own.queue for own in named}
+        sleeping = self._sleeping(fleet)
+        run(worker_registry.report_sleeping(self._id, sleeping, names, _BELIEVED_SECONDS))
         for replica, member in self._members.items():
             if replica.state == "on":
                 member.summon()
@@ -98,9 +102,6 @@ class OnDemand:
                 cause = "makes way for another model" if replica.model.needed else "is idle"
                 log.info("%s %s, so it stops", member.name, cause)
                 member.dismiss()
-        # The first of the models that have one name gets it.
-        names = {str(own.model_name): own.queue for own in reversed(self._models.values())}
-        run(worker_registry.report_sleeping(self._id, self._sleeping(), names, _BELIEVED_SECONDS))
 
     def _note_state(self, model: Model, queue: str, fleet: FleetStatus, now: float) -> None:
         states = {worker.name: worker.state for worker in fleet.on(queue)}
@@ -118,15 +119,19 @@ class OnDemand:
                     model.load_seconds = now - replica.started_at
                 elif member.has_crashed:  # or it could keep its device for ever
                     replica.ready_at = now
-        model.needed = next(each.workers_needed for each in fleet.queues if each.name == queue)
+        report = next(each for each in fleet.queues if each.name == queue)
+        model.needed = report.workers_needed
+        model.busy_at = max(model.busy_at, now - report.idle_seconds)  # a task between two looks
         model.elsewhere = sum(state in ("loading", "ready") for state in states.values())
 
-    def _sleeping(self) -> list[SleepingModel]:
+    def _sleeping(self, fleet: FleetStatus) -> list[SleepingModel]:
         found = []
+        reporting = {worker.name for worker in fleet.workers}
         for model, own in self._models.items():
-            if not model.running:
-                state = "waiting" if model.wants_another else "asleep"
-                facts = {"name": str(own.model_name), "queue": own.queue, "model": own.model}
-                state = state if model.replicas else "failed"
-                found.append(SleepingModel(**facts, host=socket.gethostname(), state=state))
+            if any(self._members[replica].name in reporting for replica in model.running):
+                continue
+            state = "starting" if model.running else "waiting" if model.wants_another else "asleep"
+            facts = {"name": own.model_name or own.model, "queue": own.queue, "model": own.model}
+            state = state if model.replicas else "failed"
+            found.append(SleepingModel(**facts, host=socket.gethostname(), state=state))
         return found

@@ -36,7 +36,7 @@ class Replica:
 
 @dataclass(eq=False)
 class Model:
-    """Its caller keeps `needed` and `elsewhere` up to date."""
+    """Its caller keeps `needed`, `elsewhere` and `busy_at` up to date."""
 
     most_replicas: int
     idle_timeout: float | None
@@ -108,7 +108,8 @@ class Placement:
     def _stop_if_idle(self, model: Model) -> None:
         if model.idle_timeout is None or self._now < model.all_needed_at + model.idle_timeout:
             return
-        for replica in model.running[model.needed :]:
+        was_just_used = self._now < model.busy_at + model.idle_timeout
+        for replica in model.running[max(model.needed, int(was_just_used)) :]:
             replica.state = "stopping"
 
     def _place(self, model: Model, gives_way_at: _GivesWayAt, waits: bool) -> None:
@@ -119,6 +120,7 @@ class Placement:
             if replica.state != "on" and self._unreserved.keys().isdisjoint(replica.devices):
                 victims = self._victims(replica, gives_way_at)
                 times = [gives_way_at(each, model) for each in victims if each.state == "on"]
+                times += self._last_replicas_times(victims)
                 options.append((max(times, default=-math.inf), len(times), replica, victims))
         if not options:
             return
@@ -166,6 +168,14 @@ class Placement:
             if replica.share <= room + _ROUNDING:
                 victims = rest
         return victims
+
+    def _last_replicas_times(self, victims: list[Replica]) -> list[float]:
+        """A model that would lose all its replicas at once still has its turn."""
+        return [
+            min(self._idle_from(model), *map(self._end_of_turn, model.running))
+            for model in self._models
+            if len(model.running) > 1 and all(each in victims for each in model.running)
+        ]
 
     def _for_a_first_replica(self, other: Replica, _: Model) -> float:
         if sum(each.ready_at <= self._now for each in other.model.running if each is not other):

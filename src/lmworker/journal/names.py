@@ -38,11 +38,9 @@ def roll_back(prefix: str, name: str) -> Op[Route | None]:
 
     def restored(old: Route | None) -> Route:
         old = _known(name, old)
-        if old.canary:
-            return _after(old, Route(queue=old.queue))
-        if old.previous is None:
+        if old.after_a_rollback is None:
             raise Conflict(f"{name} has never pointed anywhere else")
-        return _after(old, Route(queue=old.previous.queue))
+        return _after(old, Route(queue=old.after_a_rollback))
 
     return _change(prefix, name, restored)
 

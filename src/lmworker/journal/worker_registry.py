@@ -77,7 +77,7 @@ def with_queues(fleet: FleetStatus, queues: Sequence[str]) -> Op[FleetStatus]:
     batch_rows = yield from _batch_rows(fleet)
     reports = []
     for name in sorted(set(queues)):
-        reports.append((yield from _measure(Queue(name), True, batch_rows.get(name))))
+        reports.append((yield from _measure(Queue(name), True, batch_rows[name])))
     return fleet.model_copy(update={"queues": reports})
 
 
@@ -127,22 +127,27 @@ def _list_workers() -> Op[tuple[FleetStatus, list[str]]]:
     return fleet, queues
 
 
-def _batch_rows(fleet: FleetStatus) -> Op[dict[str, int]]:
-    """For each queue that has an unfinished batch, the rows that are no jobs yet."""
+def _batch_rows(fleet: FleetStatus) -> Op[Counter[str]]:
+    """About how many rows of unfinished batches are to come in each queue, as no jobs yet."""
     rows = Counter[str]()
     for home_queue, rows_by_model, total, unsent in (yield script("batch_demand", {})):
-        # Any worker can fail the rows of a model that nobody serves.
-        for model, count in (json.loads(rows_by_model) or {home_queue: total}).items():
-            target = Target(home_queue)
+        own = Counter[str]()
+        for model, count in json.loads(rows_by_model).items():
             with suppress(Error):
                 target = fleet.find(model, home_queue)
-            route = fleet.names[target.name] if target.name else Route(queue=target.queue)
-            for queue, share in route.shares.items():
-                rows[queue] += math.ceil(unsent * share * count / max(1, total))
+                route = fleet.names[target.name] if target.name else Route(queue=target.queue)
+                for queue, share in route.shares.items():
+                    own[queue] += math.ceil(unsent * share * count / max(1, total))
+        # Some worker must take the batch's steps, if only to fail its rows. Any will do.
+        others = [each.queue for each in fleet.sleeping]
+        served = filter(fleet.is_served, [*own, home_queue, *others])
+        stepping = next(served, next(iter(own), home_queue))
+        own[stepping] = max(1, own[stepping])
+        rows += own
     return rows
 
 
-def _measure(queue: Queue, is_exact: bool, batch_rows: int | None = None) -> Op[QueueReport]:
+def _measure(queue: Queue, is_exact: bool, batch_rows: int = 0) -> Op[QueueReport]:
     arguments = {
         "queue": queue.name,
         "lists": queue.lists,
@@ -150,12 +155,12 @@ def _measure(queue: Queue, is_exact: bool, batch_rows: int | None = None) -> Op[
         "is_exact": is_exact,
     }
     reply = yield script("measure", arguments)
-    depth, text_depth, waited, flat, running, at_low_priority, others, duration, pace = reply
+    depth, text_depth, waited, flat, running, at_low_priority, others, duration, pace = reply[:-1]
     demand = Demand(
         running=running,
-        waiting=depth + (batch_rows or 0),
-        waiting_at_low_priority=at_low_priority + (batch_rows or 0),
-        has_other_work=bool(text_depth or others or batch_rows is not None),
+        waiting=depth + batch_rows,
+        waiting_at_low_priority=at_low_priority + batch_rows,
+        has_other_work=bool(text_depth or others),
         job_seconds=int(duration) / 1000 if duration else None,
     )
     return QueueReport(
@@ -165,5 +170,6 @@ def _measure(queue: Queue, is_exact: bool, batch_rows: int | None = None) -> Op[
         oldest_wait_seconds=int(waited) / 1000,
         outcomes=as_dict(flat),
         running=running,
+        idle_seconds=0 if running else int(reply[-1]) / 1000,
         workers_needed=demand.workers_needed(Pace.model_validate_json(pace)),
     )

@@ -32,6 +32,13 @@ class Route(Reply):
             return {self.queue: 1.0}
         return {self.queue: (LOTS - self.canary_lots) / LOTS, self.canary: self.canary_lots / LOTS}
 
+    @property
+    def after_a_rollback(self) -> str | None:
+        """The queue that a rollback gives all the jobs to."""
+        if self.canary:
+            return self.queue
+        return self.previous.queue if self.previous else None
+
     def queue_for(self, lot: int) -> str:
         """The queue for one job."""
         return self.canary if self.canary and lot < self.canary_lots else self.queue

@@ -74,6 +74,8 @@ class QueueReport(Reply):
     """How many jobs have ended, by finish reason or error code."""
     running: int = 0
     workers_needed: int = 0
+    idle_seconds: float = 0
+    """Since its workers last took a task, up to a day. It is 0 while they have a job."""
 
 
 class SleepingModel(Reply):
@@ -84,7 +86,7 @@ class SleepingModel(Reply):
     model: str
     host: str
     state: str
-    """`asleep`, `waiting` for a device, or `failed` for a wrong setting."""
+    """`asleep`, `waiting` for a device, `starting`, or `failed` for a wrong setting."""
 
 
 class FleetStatus(Reply):
@@ -108,11 +110,15 @@ class FleetStatus(Reply):
 
     def is_served(self, queue: str) -> bool:
         """Whether a queue has a worker, or will get one when it has work."""
-        return bool(self.on(queue)) or any(each.queue == queue for each in self.sleeping)
+        return bool(self.on(queue)) or self._will_wake(queue)
+
+    def _will_wake(self, queue: str) -> bool:
+        return any(each.queue == queue and each.state != "failed" for each in self.sleeping)
 
     def listed(self, preferred: str) -> dict[str, str]:
         """The names, and the models of the workers that announce none, each with its queue."""
         unnamed = {each.model for each in self.workers if each.model_name not in self.names}
+        unnamed |= {each.model for each in self.sleeping if each.name not in self.names}
         targets = self.targets(preferred).items()
         return {model: to.queue for model, to in targets if to.name or model in unnamed}
 
@@ -148,8 +154,7 @@ class FleetStatus(Reply):
         for queue in self.queues:
             states = [w.state for w in self.on(queue.name)]
             waiting = queue.depth + queue.text_depth
-            will_wake = any(m.queue == queue.name and m.state != "failed" for m in self.sleeping)
-            if waiting and "ready" not in states and not will_wake:
+            if waiting and "ready" not in states and not self._will_wake(queue.name):
                 counts = ", ".join(f"{count} {state}" for state, count in Counter(states).items())
                 cause = f"no worker is ready ({counts})" if states else "no worker"
                 found.append(f"the queue {queue.name} has {waiting} waiting, and {cause}")
@@ -159,7 +164,9 @@ class FleetStatus(Reply):
                     f"any of them: {', '.join(models)}"
                 )
         for name, route in self.names.items():
-            others = sorted({each.queue for each in self.workers if each.model_name == name})
+            others = sorted(
+                {each.queue for each in self.workers if name in (each.model_name, each.model)}
+            )
             if others and not any(map(self.is_served, route.shares)):
                 found.append(
                     f"the name {name} points at {route.queue}, which has no worker; to follow its "

@@ -104,9 +104,7 @@ class ClientSettings(BaseModel):
     @classmethod
     def load(cls, given: Mapping[str, Any], config: Path | None = None) -> Self:
         """Settings from `given`, where None means not given, the environment and a file."""
-        names = all_names()
-        path = config or os.environ.get(ENV_PREFIX + "CONFIG")
-        shared = {**(read_toml(Path(path), names) if path else {}), **read_environment(names)}
+        shared = shared_values(config)
         values = {name: value for name, value in shared.items() if name in cls.model_fields}
         chosen = {n: v for n, v in given.items() if v is not None or n not in cls.model_fields}
         return cls.alone(values | chosen)
@@ -163,6 +161,13 @@ class ServiceSettings(ClientSettings):
 def all_names(kind: type[ClientSettings] = ClientSettings) -> set[str]:
     """The settings of every command, so that one file can serve them all."""
     return set(kind.model_fields).union(*map(all_names, kind.__subclasses__()))
+
+
+def shared_values(config: Path | None) -> dict[str, Any]:
+    """What the file and the environment say, for any command."""
+    names = all_names()
+    path = config or os.environ.get(ENV_PREFIX + "CONFIG")
+    return {**(read_toml(Path(path), names) if path else {}), **read_environment(names)}
 
 
 def check_environment() -> None:

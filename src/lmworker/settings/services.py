@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -128,15 +129,18 @@ class UpSettings(Settings, FlowerSettings, MetricsSettings, GatewaySettings):
                 hint = "callers ask for model_name"
             raise ConfigError("is for the whole host", field=name, hint=hint)
         shared = {name: getattr(self, name) for name in self.model_fields_set - {"models", "queue"}}
-        settings = UpSettings.alone(shared | own)
+        # TOML has no null, so an empty text unsets one of the host's settings.
+        own = {name: value for name, value in (shared | own).items() if value != ""}
+        settings = UpSettings.alone(own)
         if "model" not in own:
             raise ConfigError("is missing", field="model")
-        name = settings.model_name or settings.model
-        queue = own.get("queue") or re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip("-")
-        own |= {"model_name": name, "queue": queue}
+        name = unicodedata.normalize("NFC", settings.model_name or settings.model)
+        queue = own.setdefault("queue", re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip("-"))
+        if not queue:
+            raise ConfigError("is needed, as none can be made of this name", field="queue")
         if self.name:  # or all the models' workers would have the same names
             own["name"] = f"{queue}-{self.name}"
-        return UpSettings.alone(shared | own)
+        return UpSettings.alone(own)
 
 
 _OF_ONE_MODEL = {*Settings.model_fields, "workers", "idle_timeout"} - {

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from lmworker.errors import Error
+from lmworker.errors import Error, NotFound
 from lmworker.gateway.context import Gateway
 from lmworker.gateway.http import CancellableResponse, as_json, read_query
 from lmworker.gateway.route import JobBody, Routes
@@ -95,7 +95,10 @@ async def list_models(gateway: Gateway, request: Request) -> Response:
 async def get_model(gateway: Gateway, request: Request, name: str) -> Response:
     """Describe one model, named by itself or by its queue."""
     await gateway.keys.caller(request)
-    return as_json(_card(name, (await gateway.router.find(name)).queue))
+    target = await gateway.router.find(name)
+    if target.adapter:  # only a worker knows whether this caller may use it
+        raise NotFound("adapters are not listed", field="model", hint="name the model alone")
+    return as_json(_card(name, target.queue))
 
 
 @routes("GET /v1/capabilities", query=ForModel, reply=Capabilities)

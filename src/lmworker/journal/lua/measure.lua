@@ -7,7 +7,7 @@
 --
 -- Returns the depth, the depth for text tasks, the oldest message's wait, the outcomes' counts, the
 -- jobs that workers hold, the depth at low priority, how many other messages need a worker, the
--- average time of a job, and the workers' pace.
+-- average time of a job, the workers' pace, and the time since they last took anything.
 --
 -- Uses: lanes
 local HOUR = 3600000
@@ -73,4 +73,5 @@ return {
   waiting, text_waiting, whole(now - oldest), outcomes, math.max(0, running), at_low_priority, others,
   redis.call('GET', queue_key(args.queue, 'duration')) or '',
   redis.call('GET', queue_key(args.queue, 'pace')) or '{}',
+  whole(now - (redis.call('GET', queue_key(args.queue, 'last-taken')) or now - DAY_SECONDS * 1000)),
 }

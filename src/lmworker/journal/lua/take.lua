@@ -227,6 +227,8 @@ elseif not message then
 end
 if not message then return delay end
 redis.call('HSET', taken, args.tag, message)
+local jobs_queue = args.is_text and string.sub(queue, 1, -1 - #'.text') or queue
+redis.call('SET', queue_key(jobs_queue, 'last-taken'), whole(now), 'EX', DAY_SECONDS)
 redis.call('ZADD', queue_key(queue, 'due'), whole(now + args.lease), args.tag)
 
 local losses_id = losses_id_of(message)

@@ -53,8 +53,8 @@ def read_config(text: str) -> LoraConfig:
         config = LoraConfig.model_validate_json(text)
     except ValidationError as error:
         fault = error.errors()[0]
-        where = ".".join(map(str, fault["loc"]))
-        raise InvalidRequest(f"adapter_config.json: {where} {fault['msg']}") from None
+        where = "".join(f" at {part}" for part in fault["loc"][:1])
+        raise InvalidRequest(f"its config is wrong{where}: {fault['msg']}") from None
     if config.peft_type.upper() != "LORA":
         raise Unsupported(f"its peft_type is {config.peft_type[:32]!a}, and only LORA is served")
     if config.init_lora_weights not in _KEEP_THE_BASE:
