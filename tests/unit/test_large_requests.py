@@ -62,7 +62,7 @@ def test_any_value_in_any_field_is_accepted_or_gets_one_short_error(target, monk
     monkeypatch.setattr(
         validation,
         "first_fault",
-        lambda error: built.append(error.error_count()) or first_fault(error),
+        lambda error, place: built.append(error.error_count()) or first_fault(error, place),
     )
     values = {
         s: hostile.make(s, hostile.sizes(s, BYTES, ITEMS * 0.7)["within"]) for s in hostile.SHAPES
@@ -81,7 +81,7 @@ def test_any_value_in_any_field_is_accepted_or_gets_one_short_error(target, monk
 
 def test_a_wrong_table_is_refused_at_its_first_slice(monkeypatch):
     monkeypatch.setattr(
-        validation, "first_fault", lambda error: InvalidRequest(str(error.error_count()))
+        validation, "first_fault", lambda error, _: InvalidRequest(str(error.error_count()))
     )
     words = hostile.make("word keys", 50_000)
     with pytest.raises(InvalidRequest) as refusal:
