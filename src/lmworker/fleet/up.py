@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 
 _PACKAGES = {"flower": "flower", "metrics": "prometheus_client", "gateway": "fastapi"}
 _HAND_OVER_SECONDS = 15
-_HEALTH_VARIABLE = f"{ENV_PREFIX}HEALTH_FILE"
 
 
 def up(settings: UpSettings) -> int:
@@ -61,8 +60,11 @@ def up(settings: UpSettings) -> int:
             own |= allocation.settings
             model = _with(model, **own, health_file=file and health.of_one(file, allocation.label))
             worker = _member(own["name"], "worker", model, **allocation.environment)
-            if is_on_demand:  # a host whose models come and go is healthy as a whole
-                worker.environment = {**worker.environment, _HEALTH_VARIABLE: ""}
+            if is_on_demand:
+                # A host whose models come and go is healthy as a whole.
+                unset = {"health_file", *settings.model_fields_set - model.model_fields_set}
+                blanks = {ENV_PREFIX + name.upper(): "" for name in unset}
+                worker.environment = {**worker.environment, **blanks}
             worker.cpus = allocation.cpus
             worker.patience = model.grace + _HAND_OVER_SECONDS
             worker.options = {"pass_fds": [held]}

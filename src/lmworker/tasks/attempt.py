@@ -85,6 +85,8 @@ class Attempt:
     ) -> None:
         self.record = record
         self.owner = owner
+        self.is_short = False
+        """It is an `embed` or a `rerank` job that has turned out to be no bulk job."""
         self.marks = marks
         self.plan = Plan.model_validate_json(record.plan) if record.plan else None
         self.answer = Answer()

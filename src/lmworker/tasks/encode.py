@@ -7,6 +7,7 @@ are still counted once.
 from collections.abc import Mapping
 from typing import Any
 
+from lmworker.protocol.encodings import is_bulk
 from lmworker.runtime.runtime import Runtime
 from lmworker.tasks.attempt import Attempt
 
@@ -15,6 +16,7 @@ _POLL_SECONDS = 0.05
 
 def encode(attempt: Attempt, runtime: Runtime, request: Mapping[str, Any]) -> None:
     """Return once the attempt has its result or has been stopped, or raise the job's error."""
+    attempt.is_short = not is_bulk(request)
     encoding = runtime.encode(request)
     attempt.begin_encoding()
     try:

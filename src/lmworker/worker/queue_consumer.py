@@ -58,6 +58,7 @@ class WorkerContext:
     has_failed: Callable[[], bool]
     """Whether the worker is stopping for a fault, which counts against what it gives back."""
     low_priority_slots: int | None = None
+    tags_of_short_jobs: Callable[[], set[str]] = set
 
 
 class QueueConsumer:
@@ -102,7 +103,7 @@ class QueueConsumer:
 
     @property
     def low_priority_limit(self) -> int | None:
-        """How many jobs of priority 6 to 9 it holds at most, if that is less than `limit`."""
+        """How many bulk jobs it holds at most, if that is less than `limit`."""
         most = self._worker.low_priority_slots
         return most and max(1, min(most, self.limit // 2))
 
@@ -191,7 +192,11 @@ class QueueConsumer:
         most = self.low_priority_limit
         if most is None:
             return False
-        return sum(taken.slot.priority_class >= BULK_PRIORITY for taken in held) >= most
+        tags = {taken.tag for taken in held if taken.slot.priority_class >= BULK_PRIORITY}
+        if len(tags) < most:
+            return False
+        # A batch's rows are short jobs, and it takes many of those to fill a step.
+        return len(tags) >= self.limit // 2 or len(tags - self._worker.tags_of_short_jobs()) >= most
 
     def _take(
         self, tag: str, free_slots: int, pausable: list[Pausable], lowest_class: int

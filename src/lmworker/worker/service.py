@@ -182,6 +182,9 @@ class Service:
             is_engine_full=lambda: runtime.engine.saturated,
             has_failed=lambda: self.exit_code != os.EX_OK,
             low_priority_slots=runtime.low_priority_slots,
+            tags_of_short_jobs=lambda: {
+                each.owner for each in self.writer.attempts if each.is_short
+            },
         )
         queue = self.jobs.queue
         self.consumers = [

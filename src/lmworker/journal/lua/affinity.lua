@@ -45,7 +45,9 @@ do -- a script may have only 200 locals at a time
     redis.call('HDEL', record_key(id), 'home', 'passed')
   end
 
-  local function has_room(queue, worker_id) return (score(queue_key(queue, 'room'), worker_id) or 0) > now end
+  local function has_room(queue, worker_id)
+    return (score(queue_key(queue, 'room'), worker_id) or 0) > now
+  end
 
   local function is_overloaded(queue, worker_id)
     local mean = (redis.call('HLEN', queue_key(queue, 'slots')) + 1) / math.max(1, worker_count(queue))
@@ -82,16 +84,16 @@ do -- a script may have only 200 locals at a time
   -- Move the first job whose home is this worker to the front of a lane, unless it would pass a job
   -- that has no home, or that has been passed for too long. Returns whether there was one.
   local function bring_own_job_forward(lane, worker_id, longest_wait)
-    local messages = redis.call('LRANGE', lane.key, -LOOK_AHEAD, -1)
     local passed = {}
-    for i = #messages, 1, -1 do
-      local record = record_of_ticket(messages[i])
+    for position = 1, LOOK_AHEAD do
+      local message = redis.call('LINDEX', lane.key, -position)
+      local record = record_of_ticket(message)
       if not record then return false end
       local home, since = unpack(redis.call('HMGET', record, 'home', 'passed'))
       if home == worker_id then
         for _, other in ipairs(passed) do time_passed_over(other) end
-        redis.call('LREM', lane.key, -1, messages[i])
-        redis.call('RPUSH', lane.key, messages[i])
+        redis.call('LREM', lane.key, -1, message)
+        redis.call('RPUSH', lane.key, message)
         return true
       end
       if not home or (since and now - since >= longest_wait) then return false end
@@ -120,4 +122,3 @@ do -- a script may have only 200 locals at a time
     return is_taken
   end
 end
-

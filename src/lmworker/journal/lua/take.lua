@@ -186,6 +186,7 @@ local function next_job()
   if not delay and redis.call('LLEN', queue) > 0 then delay = 'held_back' end
   if redis.call('EXISTS', taken) == 0 then
     free_abandoned_slots(queue, redis.call('HKEYS', queue_key(queue, 'slots')))
+    redis.call('DEL', queue_key(queue, 'held')) -- earlier releases free slots without counting
   end
 end
 
