@@ -106,7 +106,7 @@ def test_a_model_whose_report_has_lapsed_gets_time_to_come_back(server, monkeypa
         assert not (await asyncio.wait([asking], timeout=1))[0]
         report(server, "other")
         report(server, "big")
-        assert await asking == "big-queue"
+        assert (await asking).queue == "big-queue"
         with pytest.raises(NotFound):
             await asyncio.wait_for(routes.find("misspelt"), 20)
 
