@@ -132,10 +132,11 @@ def test_a_request_is_honoured_or_refused_by_name(tmp_path):
     model = save_embedder("bert", tmp_path, MEAN, ["Normalize"], PROMPTS)
     with running(model, max_request_bytes=2560) as runtime:
         whole = vectors(runtime, input="cat")[0]
-        assert abs(np.linalg.norm(vectors(runtime, input="cat", normalize=False)) - 1) > 0.1
+        raw = vectors(runtime, input="cat", normalize=False)[0]
+        assert abs(np.linalg.norm(raw) - 1) > 0.1
         short = vectors(runtime, input="cat", dimensions=8)[0]
         assert np.allclose(short, whole[:8] / np.linalg.norm(whole[:8]), atol=1e-6)
-        assert np.allclose(vectors(runtime, input="cat", dimensions=8, normalize=False), whole[:8])
+        assert np.allclose(vectors(runtime, input="cat", dimensions=8, normalize=False), raw[:8])
         assert runtime.tokenize({"text": "a </s> b"}).token_ids.count(2) == 1
         assert list(runtime.encode({"input": "a </s> b"}).texts[0].ids).count(2) == 1
         for request, error, text in [
