@@ -234,8 +234,8 @@ def test_a_batch_keeps_to_its_tenants_limits_and_leaves_room_for_its_other_jobs(
     acme = openai_for(served.gateway, served.key_of("acme"))
     served.client.set_limits("acme", max_running=0, max_waiting=10)
     batch = start(acme, [row(at) for at in range(30)])
-    waiting = until(lambda: served.client.jobs("acme"))
-    assert [job.priority for job in waiting] == [9] * 5
+    until(lambda: len(served.client.jobs("acme")) >= 5)  # rows are enqueued one at a time
+    assert [job.priority for job in served.client.jobs("acme")] == [9] * 5
     served.client.generate(prompt="x", tenant="acme")
 
     served.client.set_limits("acme", max_running=None, max_waiting=40)
