@@ -164,6 +164,24 @@ def test_a_job_waits_for_room_and_later_jobs_do_not_pass_it(shared):
         shared.start(**JOB, adapter="huge")
 
 
+def test_a_job_that_has_ended_gives_up_its_adapter_and_never_runs_without_it(shared, monkeypatch):
+    for seed, name in enumerate("def", 20):
+        shared.save(name, seed=seed)
+    ended = shared.runtime.generation(shared.runtime.plan({**JOB, "adapter": "d"}))
+    shared.runtime.load_adapter(ended, lambda: False)
+    ended.halt()
+    for name in "ef":
+        shared.answer(**JOB, adapter=name)
+    assert ended.adapter is None
+
+    scheduler, added = shared.engine.scheduler, []
+    add = scheduler.add
+    monkeypatch.setattr(scheduler, "add", lambda *args: (added.append(args[0]), add(*args)))
+    shared.engine.submit(ended)
+    shared.answer(**JOB, adapter="f")
+    assert [sequence.adapter is not None for sequence in added] == [True]
+
+
 def test_an_adapter_that_is_limited_does_not_exist_for_other_tenants(shared):
     shared.save("private")
     access = shared.folder / "private" / "lmworker.toml"

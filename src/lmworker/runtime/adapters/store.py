@@ -155,6 +155,8 @@ class AdapterStore:
                     oldest = self._entries.pop(idle[0]) if idle else None
                     self._is_short_of_room = oldest is None
                 if oldest:
+                    for ended in oldest.users:  # which may stay in memory for a while yet
+                        ended.adapter = None
                     self._loader.unload(oldest.loaded)
                     del oldest
                 else:

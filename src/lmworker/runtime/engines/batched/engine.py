@@ -143,6 +143,8 @@ class BatchedEngine(Inbox):
         while generation := self._next(wait):
             wait = False
             sequence = self._prompt_inputs.sequence_for(generation)
+            if generation.over:  # it may have lost its adapter, and must cache nothing without it
+                continue
             [row] = sampling_rows(generation.plan, sequence.ids)
             self._jobs[sequence] = BatchedJob(generation, row)
             if generation.kv_export:
