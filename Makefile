@@ -12,7 +12,8 @@ override GPU_IMAGE := $(HOME)/.cache/lmworker-tools/gpu-image
 BIN := .venv/bin
 OLDEST := build/oldest
 SLOW_TESTS := $(patsubst %,tests/models/test_%.py,native_kernels quantized_kernels quantization \
-	image_families kinds_of_memory encoders adapters parity)
+	image_families kinds_of_memory encoders adapters parity speculation startup images chat_output \
+	real_models prompt_caches)
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e
 
 # The prompt reaches the command through the environment, so that no shell reads it.
@@ -31,7 +32,7 @@ run: .venv/.worker
 test: .venv/.dev
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 3 --dist loadfile $(addprefix --ignore ,$(SLOW_TESTS)) $(ARGS)
 
-# The tests that compile many kernels, or go through every family of models.
+# The slower tests of models: those that compile many kernels, or load real or many models.
 test-kernels: .venv/.dev
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 3 --dist loadfile $(SLOW_TESTS) $(ARGS)
 
