@@ -112,4 +112,4 @@ def _likeness(wanted: Sequence[str], names: list[str]) -> tuple[int, int, int]:
     """How much a line looks like the header that was meant."""
     missing = _missing(wanted, names)
     near_misses = sum(bool(_close_to(name, names)) for name in missing)
-    return -len(missing), near_misses, sum(bool(name.strip()) for name in names)
+    return -len(missing), near_misses, Candidate(names).width

@@ -21,7 +21,7 @@ class LoraLoader(NamedTuple):
     dtype: torch.dtype
     device: torch.device
 
-    def check(self, files: AdapterFiles, digest: str) -> Checked:
+    def check(self, files: AdapterFiles) -> Checked:
         """Raise if an adapter does not suit the model."""
         factors = factors_of(files, self.targets)
         size = sum(layer.numbers for layer in factors) * self.dtype.itemsize

@@ -34,7 +34,7 @@ class Checked(NamedTuple):
 class Loader(Protocol):
     """An engine's side of the store. Jobs' own threads call it."""
 
-    def check(self, files: AdapterFiles, digest: str) -> Checked:
+    def check(self, files: AdapterFiles) -> Checked:
         """Raise if the engine cannot honour an adapter."""
 
     def unload(self, loaded: Any) -> None:
@@ -126,7 +126,7 @@ class AdapterStore:
                 return
         files = self._files_of(version, has_begun)
         with _naming(version.name):
-            checked = self._loader.check(files, version.digest)
+            checked = self._loader.check(files)
             if checked.size > self._max_bytes:
                 raise TooLarge(
                     f"it takes {checked.size} bytes, and adapter_max_bytes is {self._max_bytes}"

@@ -33,7 +33,7 @@ class ServerLoader:
             if isinstance(layer, torch.nn.Linear) and layer is not skeleton.get_output_embeddings():
                 self._targets.add(name, layer.in_features, layer.out_features)
 
-    def check(self, files: AdapterFiles, digest: str) -> Checked:
+    def check(self, files: AdapterFiles) -> Checked:
         """Raise if an adapter does not suit the model."""
         config = read_config(read_text(files.folder / CONFIG))
         for key in ("rank_pattern", "alpha_pattern"):
